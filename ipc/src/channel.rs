@@ -1,0 +1,96 @@
+//! A conversation between two processes, in a blocking and an async form.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+
+use crate::frame::{Incoming, Outgoing};
+
+/// The blocking form. `recv` gives `UnexpectedEof` once the peer has closed or died.
+pub struct Channel {
+    socket: UnixStream,
+    incoming: Incoming,
+}
+
+impl Channel {
+    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+        Self { socket: socket.into().into(), incoming: Incoming::default() }
+    }
+
+    pub fn socket(&self) -> &UnixStream {
+        &self.socket
+    }
+
+    pub fn send<T: Serialize>(&self, message: &T) -> io::Result<()> {
+        let mut frame = Outgoing::new(message)?;
+        while !frame.write_to(self.as_fd())? {}
+        Ok(())
+    }
+
+    /// On a non-blocking socket, `WouldBlock` loses nothing: call again when it is readable.
+    pub fn recv<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        loop {
+            if let Some(message) = self.incoming.take()? {
+                return Ok(message);
+            }
+            self.incoming.read_from(self.socket.as_fd())?;
+        }
+    }
+
+    /// Must be called inside a tokio runtime.
+    pub fn into_async(self) -> io::Result<AsyncChannel> {
+        self.socket.set_nonblocking(true)?;
+        let socket = Arc::new(tokio::net::UnixStream::from_std(self.socket)?);
+        Ok(AsyncChannel { sender: AsyncSender(socket), incoming: self.incoming })
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// The async form of [`Channel`].
+pub struct AsyncChannel {
+    sender: AsyncSender,
+    incoming: Incoming,
+}
+
+impl AsyncChannel {
+    /// For sending while a `recv` is pending. One task sends at a time.
+    pub fn sender(&self) -> AsyncSender {
+        AsyncSender(self.sender.0.clone())
+    }
+
+    pub async fn send<T: Serialize>(&self, message: &T) -> io::Result<()> {
+        self.sender.send(message).await
+    }
+
+    /// Cancel-safe.
+    pub async fn recv<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        let socket = &self.sender.0;
+        loop {
+            if let Some(message) = self.incoming.take()? {
+                return Ok(message);
+            }
+            socket.async_io(Interest::READABLE, || self.incoming.read_from(socket.as_fd())).await?;
+        }
+    }
+}
+
+pub struct AsyncSender(Arc<tokio::net::UnixStream>);
+
+impl AsyncSender {
+    /// Not cancel-safe: half a frame ends the conversation.
+    pub async fn send<T: Serialize>(&self, message: &T) -> io::Result<()> {
+        let mut frame = Outgoing::new(message)?;
+        while !self.0.async_io(Interest::WRITABLE, || frame.write_to(self.0.as_fd())).await? {}
+        Ok(())
+    }
+}

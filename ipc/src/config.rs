@@ -1,0 +1,95 @@
+//! What the supervisor hands each worker when it starts it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::codec::Fd;
+use crate::link::{Acceptor, Dialer};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Backend {
+    Fuse,
+    Shim,
+    None,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MountdConfig {
+    /// The directory that holds the files, opened for reading before anything was mounted on it.
+    pub tree: Fd,
+    /// Normalised; the prefix of paths on the wire.
+    pub mount_point: String,
+    pub backend: Backend,
+    /// Present with [`Backend::Fuse`].
+    pub fuse: Option<FuseConnection>,
+    /// The tree is a volume, so others may write to it beneath the mount.
+    pub shared_volume: bool,
+    /// A directory that only mountd's user can enter.
+    pub state_dir: PathBuf,
+    pub index_path: PathBuf,
+    /// The index lasts only as long as the daemon.
+    pub discard_index: bool,
+    /// False when this mountd replaces one that died.
+    pub first_start: bool,
+    pub workspace_user: User,
+    /// Normalised patterns.
+    pub ignore: Vec<String>,
+    /// Changes when the secret does, and does not reveal it.
+    pub host_tag: String,
+    pub calls: Acceptor,
+    pub witness: Dialer,
+}
+
+/// What lets a mount outlive mountd. The supervisor makes these once and never looks inside.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FuseConnection {
+    /// Blocking.
+    pub device: Fd,
+    /// The kernel's first request, read from `device` and not answered.
+    pub init_request: Vec<u8>,
+    /// A memfd, empty at first, for the node table.
+    pub memory: Fd,
+    /// A [`packet_pair`](crate::link::packet_pair) whose queue keeps unlinked files open.
+    pub parking: (Fd, Fd),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExecdConfig {
+    pub workspace_user: User,
+    pub default_cwd: PathBuf,
+    pub shell: PathBuf,
+    /// What every job gets, complete with `HOME`, `USER` and the `COMPUTER_VAR_*` values.
+    pub env: Vec<(OsString, OsString)>,
+    pub log_max_bytes: u64,
+    pub mount_point: PathBuf,
+    pub calls: Acceptor,
+    pub witness: Acceptor,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RpcdConfig {
+    /// A listening TCP socket.
+    pub listener: Fd,
+    pub secret: Option<String>,
+    /// Without a secret: the only users whose sockets get past `/health`. `None` admits anyone.
+    pub trusted_uids: Option<Vec<u32>>,
+    pub mount_point: String,
+    pub backend: Backend,
+    /// Why `auto` chose the shim.
+    pub fallback_reason: Option<String>,
+    /// Normalised patterns.
+    pub ignore: Vec<String>,
+    /// `None` for an index that is discarded at exit.
+    pub index_path: Option<PathBuf>,
+    pub mountd: Dialer,
+    pub execd: Dialer,
+}

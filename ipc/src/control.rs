@@ -1,0 +1,38 @@
+//! The control channel between the supervisor and a worker, which is the worker's standard input.
+//!
+//! The supervisor sends the worker's configuration, then [`Order`]s. The worker sends [`Report`]s.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Answer with [`Report::Pong`], from the loop whose hanging would matter.
+    Ping,
+    /// To rpcd, before its first `Ping` and whenever it changes.
+    Status(Status),
+    /// The daemon is stopping: finish and exit.
+    Stop,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// The worker is confined and serving.
+    Ready,
+    Pong,
+    /// Starting again cannot help. The daemon prints the reason and exits 1.
+    Fatal(String),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub privsep: bool,
+    pub workers: Vec<WorkerStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub name: String,
+    pub pid: u32,
+    pub uid: u32,
+    pub restarts: u32,
+}

@@ -1,0 +1,15 @@
+//! What computerd's processes share: messages, links and confinement.
+
+pub mod channel;
+pub mod codec;
+pub mod config;
+pub mod control;
+pub mod frame;
+pub mod ignore;
+pub mod jobs;
+pub mod link;
+pub mod witness;
+pub mod workspace;
+
+pub use channel::{AsyncChannel, Channel};
+pub use codec::Fd;

@@ -1,0 +1,88 @@
+//! How one worker calls another.
+//!
+//! Every call gets a socketpair of its own, and the link carries nothing but the far end of it.
+//! So the kernel provides flow control, bulk data cannot delay another call, and closing cancels.
+//! The supervisor holds both ends of each link: a call to a worker that is being replaced waits
+//! there for its successor.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::channel::{AsyncChannel, Channel};
+use crate::codec::Fd;
+use crate::frame::{receive_with_fds, send_with_fds};
+
+pub fn link() -> io::Result<(Dialer, Acceptor)> {
+    let (dialer, acceptor) = packet_pair()?;
+    Ok((Dialer(dialer), Acceptor(acceptor)))
+}
+
+/// A connected pair of sockets that keep message boundaries.
+pub fn packet_pair() -> io::Result<(Fd, Fd)> {
+    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    let (near, far) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
+    Ok((Fd::new(near), Fd::new(far)))
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dialer(Fd);
+
+impl Dialer {
+    /// Starts a call and sends its first message.
+    pub fn call<T: Serialize>(&self, request: &T) -> io::Result<Channel> {
+        let channel = open(self.0.as_fd())?;
+        channel.send(request)?;
+        Ok(channel)
+    }
+
+    /// Must be called inside a tokio runtime.
+    pub fn into_async(self) -> io::Result<AsyncDialer> {
+        let socket = self.0.into_owned()?;
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(AsyncDialer(AsyncFd::with_interest(socket, Interest::WRITABLE)?))
+    }
+}
+
+pub struct AsyncDialer(AsyncFd<std::os::fd::OwnedFd>);
+
+impl AsyncDialer {
+    /// Starts a call and sends its first message.
+    pub async fn call<T: Serialize>(&self, request: &T) -> io::Result<AsyncChannel> {
+        let channel = self.0.async_io(Interest::WRITABLE, |link| open(link.as_fd())).await?;
+        let channel = channel.into_async()?;
+        channel.send(request).await?;
+        Ok(channel)
+    }
+}
+
+fn open(link: BorrowedFd<'_>) -> io::Result<Channel> {
+    let (near, far) = UnixStream::pair()?;
+    send_with_fds(link, &[0], &[far.as_fd()])?;
+    Ok(Channel::new(near))
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Acceptor(Fd);
+
+impl Acceptor {
+    /// Waits for a call. `InvalidData` means that one call was lost, and the link still works.
+    pub fn accept(&self) -> io::Result<Channel> {
+        let mut fds = VecDeque::new();
+        receive_with_fds(self.as_fd(), &mut [0], &mut fds)?;
+        let missing = || io::Error::new(io::ErrorKind::InvalidData, "a call without its socket");
+        Ok(Channel::new(fds.pop_front().ok_or_else(missing)?.into_owned()?))
+    }
+}
+
+impl AsFd for Acceptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,1 @@
+//! The root process: reads settings, mounts, binds, and keeps the workers running.
