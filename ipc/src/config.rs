@@ -69,7 +69,17 @@ pub struct ExecdConfig {
     pub shell: PathBuf,
     /// What every job gets, complete with `HOME`, `USER` and the `COMPUTER_VAR_*` values.
     pub env: Vec<(OsString, OsString)>,
+    /// The rest of the daemon's environment, less its secrets, for jobs that ask for all of it.
+    pub other_env: Vec<(OsString, OsString)>,
     pub log_max_bytes: u64,
+    /// For job logs and keepers' sockets: mode 0700, owned by execd's real uid. The supervisor
+    /// empties it when the daemon starts, and not when execd does.
+    pub jobs_dir: PathBuf,
+    /// The read end of a pipe whose write end only the supervisor holds, and closes as the first
+    /// step of stopping. Keepers then end their jobs within a second. `None` lets jobs live on.
+    pub lifeline: Option<Fd>,
+    /// The soft `RLIMIT_NOFILE` that the daemon was started with.
+    pub open_files: u64,
     pub mount_point: PathBuf,
     pub calls: Acceptor,
     pub witness: Acceptor,
