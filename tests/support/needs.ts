@@ -1,0 +1,29 @@
+// What a test needs of the machine. Without it the test is skipped, or fails under CI.
+
+import { spawnSync } from "node:child_process";
+import { accessSync, constants } from "node:fs";
+
+export const isRoot = process.getuid?.() === 0;
+
+function has(need: string): boolean {
+  if (need === "root") return isRoot;
+  if (need === "shim" || need === "none") return true;
+  if (need !== "fuse") return spawnSync("sh", ["-c", 'command -v "$0"', need]).status === 0;
+  try {
+    accessSync("/dev/fuse", constants.R_OK | constants.W_OK);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+/**
+ * Options for `test` and `describe`: `test("mounts", needs("root", "fuse", "git"), ...)`.
+ * A need is "root", a backend, or a program on the PATH.
+ */
+export function needs(...wanted: string[]): { skip?: string } {
+  const missing = wanted.filter((need) => !has(need)).join(", ");
+  if (!missing) return {};
+  if (process.env.CI) throw new Error(`this machine lacks what a test needs: ${missing}`);
+  return { skip: `needs ${missing}` };
+}
