@@ -1,0 +1,87 @@
+// File watchers in the sandbox see what the host pushes.
+
+import assert from "node:assert/strict";
+import { cpSync } from "node:fs";
+import { test } from "node:test";
+import { CHECKOUT, needs, quote } from "./support/index.ts";
+import { provideNode } from "./support/projects.ts";
+import { startWithRemote } from "./support/remote.ts";
+import { background, eachBackend } from "./support/workspaces.ts";
+
+const node = (source) => `exec node --input-type=module -e ${quote(source)}`;
+
+eachBackend((backend) => {
+  async function watch(t, source) {
+    const { daemon, remote } = await startWithRemote(t, { backend, prepare: provideNode });
+    for (const name of ["chokidar", "readdirp"]) {
+      cpSync(`${CHECKOUT}/node_modules/${name}`, `${daemon.dir}/node_modules/${name}`, { recursive: true });
+    }
+    await remote.push(remote.file("d/edited", "old"), remote.file("d/removed", "old"), remote.file("d/sub/f", "old"));
+    const watcher = await background(daemon, source);
+    await watcher.waitFor("ready");
+    const expect = async (entry, ...lines) => {
+      watcher.lines.length = 0;
+      await remote.push(entry);
+      for (const line of lines) await watcher.waitFor(line);
+    };
+    return { daemon, remote, expect };
+  }
+
+  test("inotify reports create, modify and delete", needs("inotifywait"), async (t) => {
+    const { daemon, remote, expect } = await watch(
+      t,
+      "inotifywait -mr -e create,modify,delete,attrib --format '%e %w%f' d 2>&1 | sed -u 's/Watches established./ready/'",
+    );
+    await expect(remote.file("d/new", "new"), "CREATE d/new");
+    await expect(remote.file("d/edited", "new"), "MODIFY d/edited");
+    await expect(remote.file("d/edited", "new", 0o755), "ATTRIB d/edited");
+    await expect(remote.delete("d/removed"), "DELETE d/removed");
+    await expect(remote.dir("d/dir"), "CREATE,ISDIR d/dir");
+    await expect(remote.symlink("d/link", "new"), "CREATE d/link");
+    await expect(remote.delete("d/sub"), "DELETE d/sub/f", "DELETE,ISDIR d/sub");
+    assert.equal(await daemon.sh("ls -A d; cat d/edited d/link"), "dir\nedited\nlink\nnew\nnewnew");
+    assert.deepEqual(await remote.changes(), {});
+  });
+
+  test("fs.watch on a directory", async (t) => {
+    const { remote, expect } = await watch(
+      t,
+      node(`fs.watch("d", (event, name) => console.log(event, name)); console.log("ready")`),
+    );
+    await expect(remote.file("d/new", "new"), "rename new");
+    await expect(remote.file("d/edited", "new"), "change edited");
+    await expect(remote.delete("d/removed"), "rename removed");
+  });
+
+  test("fs.watch on one file sees every version", async (t) => {
+    const { remote, expect } = await watch(
+      t,
+      node(`fs.watch("d/edited", () => console.log(fs.readFileSync("d/edited", "utf8"))); console.log("ready")`),
+    );
+    for (const text of ["one", "two", "three"]) await expect(remote.file("d/edited", text), text);
+  });
+
+  test("node --watch runs each pushed version", async (t) => {
+    const { daemon, remote } = await startWithRemote(t, { backend, prepare: provideNode });
+    await remote.push(remote.file("main.js", "console.log('version 0')"));
+    const watcher = await background(daemon, "exec node --watch --watch-preserve-output main.js");
+    for (const version of [1, 2]) {
+      await watcher.waitFor(`version ${version - 1}`);
+      await remote.push(remote.file("main.js", `console.log('version ${version}')`));
+    }
+    await watcher.waitFor("version 2");
+  });
+
+  test("chokidar", async (t) => {
+    const { remote, expect } = await watch(
+      t,
+      node(`const { watch } = await import("chokidar");
+        watch("d").on("all", (event, path) => console.log(event, path)).on("ready", () => console.log("ready"))`),
+    );
+    await expect(remote.file("d/new", "new"), "add d/new");
+    await expect(remote.file("d/edited", "longer"), "change d/edited");
+    await expect(remote.delete("d/removed"), "unlink d/removed");
+    await expect(remote.file("d/a/b/deep", "new"), "addDir d/a", "add d/a/b/deep");
+    await expect(remote.delete("d/sub"), "unlink d/sub/f", "unlinkDir d/sub");
+  });
+});
