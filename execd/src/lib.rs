@@ -1,9 +1,48 @@
 //! The worker that runs commands.
+//!
+//! execd itself only keeps a few spare *keepers* forked. A keeper takes a call from the link and
+//! serves it to the end; for a start, that is the whole life of the job. Jobs are found through
+//! files, so nothing is lost, or even delayed, when execd dies.
 
+mod calls;
+mod cgroup;
+mod descendants;
+mod followers;
+mod identity;
+mod input;
+mod job;
+mod keeper;
+mod launch;
+mod log;
+mod output;
+mod pool;
+mod processes;
+mod registry;
+mod sys;
+mod witness;
+
+use std::os::fd::AsFd;
+
+use anyhow::Context;
 use ipc::Channel;
 use ipc::config::ExecdConfig;
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit};
 
-/// Serves until the supervisor says stop. The process is already confined.
-pub fn run(_config: ExecdConfig, _control: Channel) -> anyhow::Result<()> {
-    anyhow::bail!("execd is not written yet")
+/// Serves until the supervisor says stop. The process is already confined, and has one thread.
+pub fn run(config: ExecdConfig, control: Channel) -> anyhow::Result<()> {
+    identity::use_own_files();
+    // Socket paths are short, so jobs are named relative to their directory.
+    std::env::set_current_dir(&config.jobs_dir)
+        .with_context(|| format!("cannot enter {}", config.jobs_dir.display()))?;
+    // Several spare keepers wake for one call.
+    rustix::io::ioctl_fionbio(config.calls.as_fd(), true)?;
+
+    // Commands inherit these.
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let open_files = rustix::process::getrlimit(Resource::Nofile);
+    let open_files = Rlimit { current: Some(config.open_files), ..open_files };
+    rustix::process::setrlimit(Resource::Nofile, open_files).context("cannot set RLIMIT_NOFILE")?;
+
+    pool::Pool::new(config, control)?.run()
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::Fd;
+use crate::jobs::Limits;
 use crate::link::{Acceptor, Dialer};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +81,9 @@ pub struct ExecdConfig {
     pub lifeline: Option<Fd>,
     /// The soft `RLIMIT_NOFILE` that the daemon was started with.
     pub open_files: u64,
+    pub default_limits: Limits,
+    /// The cgroup in which execd may create one for each job, or why there is none.
+    pub cgroup: Result<PathBuf, String>,
     pub mount_point: PathBuf,
     pub calls: Acceptor,
     pub witness: Acceptor,
