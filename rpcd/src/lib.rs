@@ -1,9 +1,57 @@
 //! The worker that speaks the outside protocols.
 
+pub mod capnweb;
+mod daemon;
+mod http;
+mod jobs;
+mod rpc;
+mod shell;
+pub mod sync;
+mod workspace;
+
+use std::sync::Arc;
+
+use anyhow::Context;
 use ipc::Channel;
 use ipc::config::RpcdConfig;
+use ipc::control::{Order, Report, Status};
+
+use crate::daemon::Daemon;
 
 /// Serves until the supervisor says stop. The process is already confined.
-pub fn run(_config: RpcdConfig, _control: Channel) -> anyhow::Result<()> {
-    anyhow::bail!("rpcd is not written yet")
+pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {
+    block_on(async {
+        let listener = std::net::TcpListener::from(config.listener.clone().into_owned()?);
+        listener.set_nonblocking(true)?;
+        let daemon = Arc::new(Daemon::new(config, listener.local_addr()?.port())?);
+        let server = http::serve(tokio::net::TcpListener::from_std(listener)?, daemon.clone());
+        let mut server = Some(server);
+        obey(control, |status| {
+            *daemon.status.lock() = status;
+            // Not before the first status, so that no answer lacks it.
+            server.take().map(tokio::spawn);
+        })
+        .await
+    })
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A name look-up in progress must not delay the exit.
+    runtime.shutdown_background();
+    result
+}
+
+/// Reports ready, then follows the supervisor's orders up to a stop.
+async fn obey(control: Channel, mut on_status: impl FnMut(Status)) -> anyhow::Result<()> {
+    let mut control = control.into_async()?;
+    control.send(&Report::Ready).await?;
+    loop {
+        match control.recv().await.context("lost the supervisor")? {
+            Order::Ping => control.send(&Report::Pong).await?,
+            Order::Status(status) => on_status(status),
+            Order::Stop => return Ok(()),
+        }
+    }
 }

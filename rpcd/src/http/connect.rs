@@ -1,0 +1,179 @@
+//! `POST /connect`: waits for the host to be healthy, then dials it and serves RPC on that socket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use axum::body::Body;
+use axum::http::header::{
+    AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION,
+    UPGRADE,
+};
+use axum::http::uri::Scheme;
+use axum::http::{Request, StatusCode, Uri};
+use axum::response::Response;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use rustls::{ClientConfig, RootCertStore};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
+
+use super::{header, text};
+use crate::daemon::Daemon;
+use crate::rpc::{self, Socket};
+
+type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Body>;
+
+/// The silence after which TCP checks on a peer, and the time between checks.
+pub const KEEPALIVE: Duration = Duration::from_secs(15);
+const MAX_BODY_BYTES: usize = 64 << 10;
+const DEFAULT_PATIENCE_MS: f64 = 30_000.0;
+const MAX_PATIENCE_MS: f64 = 86_400_000.0;
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+/// For one probe, so that a later one can succeed where it hangs, and for the dial.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+
+struct Target {
+    health: Uri,
+    api: Uri,
+    /// `api`, as the answer and the log spell it.
+    ws: String,
+    patience: Duration,
+}
+
+pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
+    let body = axum::body::to_bytes(body, MAX_BODY_BYTES).await;
+    let target = match body.map_err(invalid_json).and_then(|body| Target::parse(&body)) {
+        Ok(target) => target,
+        Err(cause) => return text(StatusCode::BAD_REQUEST, cause),
+    };
+    let client = match target.wait_until_healthy().await {
+        Ok(client) => client,
+        Err(error) => {
+            let (url, ms) = (target.health, target.patience.as_millis());
+            let cause = format!("{url} not healthy within {ms}ms: {error:#}");
+            return text(
+                StatusCode::BAD_GATEWAY,
+                format_args!("readiness probe unreachable: {cause}"),
+            );
+        }
+    };
+    let (replace, mut replaced) = tokio::sync::oneshot::channel();
+    *daemon.dialled.lock() = Some(replace);
+    let answer = super::json(format!("{}\n", json!({"ok": true, "ws": target.ws})));
+    tokio::spawn(async move {
+        let Target { api, ws, .. } = target;
+        let dial = timeout(ATTEMPT_TIMEOUT, dial(client, api, daemon.config.secret.as_deref()));
+        let dialled = tokio::select! {
+            dialled = dial => dialled.unwrap_or_else(|_| Err(unanswered("in time"))),
+            _ = &mut replaced => Err(unanswered("before the next /connect")),
+        };
+        match dialled {
+            Ok(socket) => {
+                tracing::info!("connected to {ws}");
+                rpc::serve(daemon, socket, replaced).await;
+                tracing::info!("the connection to {ws} has ended");
+            }
+            Err(error) => tracing::warn!("cannot dial {ws}: {error:#}"),
+        }
+    });
+    answer
+}
+
+fn unanswered(when: &str) -> anyhow::Error {
+    anyhow!("the WebSocket upgrade was not answered {when}")
+}
+
+fn invalid_json(cause: impl std::fmt::Display) -> String {
+    format!("invalid JSON body: {cause}")
+}
+
+impl Target {
+    fn parse(body: &[u8]) -> Result<Self, String> {
+        let body: Value = match body.trim_ascii() {
+            [] => Value::Null,
+            body => serde_json::from_slice(body).map_err(invalid_json)?,
+        };
+        let is_http = |uri: Uri| {
+            matches!(uri.scheme_str(), Some("http" | "https"))
+                && uri.host().is_some_and(|host| !host.is_empty())
+        };
+        let base = body["base"].as_str().filter(|base| base.parse().is_ok_and(is_http));
+        let base = base.ok_or("'base' must be an http:// or https:// URL")?.trim_end_matches('/');
+        let url = |key: &str| {
+            let path = body[key].as_str().filter(|p| p.starts_with('/') && !p.starts_with("//"));
+            let url = path.and_then(|path| format!("{base}{path}").parse::<Uri>().ok());
+            url.ok_or_else(|| format!("'{key}' must be an absolute path such as /{key}"))
+        };
+        let (health, api) = (url("health")?, url("api")?);
+        let ms = body["healthTimeoutMs"].as_f64().filter(|ms| *ms > 0.0);
+        let ms = ms.unwrap_or(DEFAULT_PATIENCE_MS).min(MAX_PATIENCE_MS);
+        let ws = api.to_string().replacen("http", "ws", 1);
+        Ok(Self { health, api, ws, patience: Duration::from_micros((ms * 1000.0) as u64) })
+    }
+
+    async fn wait_until_healthy(&self) -> anyhow::Result<Client> {
+        let deadline = Instant::now() + self.patience;
+        let client = client(self.health.scheme() == Some(&Scheme::HTTPS))?;
+        let mut failure = None;
+        loop {
+            let start = Instant::now();
+            let probe = client.get(self.health.clone());
+            match timeout_at(deadline.min(start + ATTEMPT_TIMEOUT), probe).await {
+                Ok(Ok(answer)) if answer.status().is_success() => return Ok(client),
+                Ok(Ok(answer)) => failure = Some(anyhow!("status {}", answer.status())),
+                Ok(Err(error)) => failure = Some(error.into()),
+                Err(_) => {}
+            }
+            sleep_until(deadline.min(start + PROBE_INTERVAL)).await;
+            if Instant::now() >= deadline {
+                return Err(failure.unwrap_or_else(|| anyhow!("no answer")));
+            }
+        }
+    }
+}
+
+/// Reading the system's certificates takes time and memory, so only TLS pays for it.
+fn client(with_roots: bool) -> anyhow::Result<Client> {
+    let (tls, provider) = (HttpsConnectorBuilder::new(), rustls::crypto::ring::default_provider());
+    let tls = if with_roots {
+        tls.with_provider_and_native_roots(provider).context("cannot load CA certificates")?
+    } else {
+        let config = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(RootCertStore::empty());
+        tls.with_tls_config(config.with_no_client_auth())
+    };
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(KEEPALIVE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE));
+    // Shorter than an attempt, so that the log tells this stage from the next.
+    tcp.set_connect_timeout(Some(ATTEMPT_TIMEOUT * 4 / 5));
+    let connector = tls.https_or_http().enable_http1().wrap_connector(tcp);
+    let mut builder = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+    Ok(builder.pool_max_idle_per_host(0).http1_title_case_headers(true).build(connector))
+}
+
+async fn dial(client: Client, api: Uri, secret: Option<&str>) -> anyhow::Result<Socket> {
+    let key = generate_key();
+    let mut request = Request::get(api)
+        .header(CONNECTION, "Upgrade")
+        .header(UPGRADE, "websocket")
+        .header(SEC_WEBSOCKET_VERSION, "13")
+        .header(SEC_WEBSOCKET_KEY, &key);
+    if let Some(secret) = secret {
+        request = request.header(AUTHORIZATION, format!("Bearer {secret}"));
+    }
+    let answer = client.request(request.body(Body::empty())?).await?;
+    let status = answer.status();
+    ensure!(status == StatusCode::SWITCHING_PROTOCOLS, "the upgrade was answered with {status}");
+    let accept = header(answer.headers(), SEC_WEBSOCKET_ACCEPT);
+    ensure!(accept == derive_accept_key(key.as_bytes()), "the upgrade's answer has the wrong key");
+    Ok(rpc::open(hyper::upgrade::on(answer).await?, Role::Client).await)
+}

@@ -1,0 +1,101 @@
+//! Who may make a request. This comes before any routing.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::OnceLock;
+
+use axum::extract::Request;
+use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, ORIGIN, WWW_AUTHENTICATE};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use ipc::config::RpcdConfig;
+use subtle::ConstantTimeEq;
+
+use super::{header, owner, text, upgrade};
+
+pub enum Admission {
+    /// Anyone may ask this.
+    Public,
+    Trusted,
+}
+
+/// For one connection.
+pub struct Gate {
+    peer: SocketAddr,
+    local: SocketAddr,
+    owner: OnceLock<Result<u32, String>>,
+}
+
+impl Gate {
+    pub fn new(peer: SocketAddr, local: SocketAddr) -> Self {
+        Self { peer, local, owner: OnceLock::new() }
+    }
+
+    pub fn check(
+        &self,
+        config: &RpcdConfig,
+        request: &Request,
+    ) -> Result<Admission, Box<Response>> {
+        let headers = request.headers();
+        let upgrading = upgrade::is_websocket(headers);
+        if request.uri().path() == "/health" && !upgrading {
+            return Ok(Admission::Public);
+        }
+        let refusal = match &config.secret {
+            Some(secret) if has_token(headers, secret) => return Ok(Admission::Trusted),
+            Some(_) if upgrading => {
+                let headers = [(WWW_AUTHENTICATE, "Bearer"), (CONNECTION, "close")];
+                (StatusCode::UNAUTHORIZED, headers).into_response()
+            }
+            Some(_) => {
+                let answer = text(StatusCode::UNAUTHORIZED, "unauthorized");
+                ([(WWW_AUTHENTICATE, "Bearer")], answer).into_response()
+            }
+            None => match self.check_without_secret(config, headers) {
+                Ok(()) => return Ok(Admission::Trusted),
+                Err(cause) => text(
+                    StatusCode::FORBIDDEN,
+                    format_args!(
+                        "forbidden: {cause}; set RPC_CLIENT_SECRET and send it as a token"
+                    ),
+                ),
+            },
+        };
+        Err(Box::new(refusal))
+    }
+
+    fn check_without_secret(&self, config: &RpcdConfig, headers: &HeaderMap) -> Result<(), String> {
+        let host = header(headers, HOST);
+        if headers.contains_key(HOST) && !is_own_host(host, config.trusted_uids.is_none()) {
+            return Err("the Host header does not name this machine".to_owned());
+        }
+        let origin = header(headers, ORIGIN).split_once("://").map(|(_, authority)| authority);
+        if headers.contains_key(ORIGIN) && !origin.is_some_and(|o| o.eq_ignore_ascii_case(host)) {
+            return Err("the request comes from a web page of another origin".to_owned());
+        }
+        let Some(trusted) = &config.trusted_uids else { return Ok(()) };
+        let look_up = || owner::of_socket(self.peer, self.local).map_err(|e| e.to_string());
+        match self.owner.get_or_init(look_up) {
+            Ok(uid) if trusted.contains(uid) => Ok(()),
+            Ok(uid) => Err(format!("uid {uid} may not use this daemon")),
+            Err(error) => Err(format!("cannot tell which user is connecting ({error})")),
+        }
+    }
+}
+
+fn has_token(headers: &HeaderMap, secret: &str) -> bool {
+    let value = headers.get(AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
+    value.split_at_checked("bearer ".len()).is_some_and(|(scheme, token)| {
+        scheme.eq_ignore_ascii_case(b"bearer ")
+            && token.trim_ascii().ct_eq(secret.as_bytes()).into()
+    })
+}
+
+/// A name in public DNS could be a web page's own, pointed at this machine.
+fn is_own_host(host: &str, on_network: bool) -> bool {
+    let Ok(authority) = host.parse::<Authority>() else { return false };
+    let name = authority.host().trim_matches(['[', ']']).trim_end_matches('.');
+    let last_label = name.rsplit('.').next().unwrap_or(name).to_ascii_lowercase();
+    let private = !name.contains('.') || matches!(&*last_label, "local" | "internal" | "svc");
+    name.parse::<IpAddr>().is_ok() || last_label == "localhost" || on_network && private
+}

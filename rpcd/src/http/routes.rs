@@ -1,0 +1,51 @@
+//! The routes that hosts use. Their order decides which error a wrong request gets.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::header::ALLOW;
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+
+use super::{connect, json, metrics, reports, text, upgrade};
+use crate::daemon::Daemon;
+use crate::rpc;
+
+pub fn router(daemon: Arc<Daemon>) -> Router {
+    Router::new().fallback(route).with_state(daemon)
+}
+
+async fn route(State(daemon): State<Arc<Daemon>>, request: Request) -> Response {
+    let (method, headers) = (request.method(), request.headers());
+    let answer = match request.uri().path() {
+        "/api" if upgrade::is_requested(headers) => {
+            let serve = |socket| rpc::serve(daemon, socket, std::future::pending::<()>());
+            Ok(upgrade::accept(request, serve))
+        }
+        "/api" => Ok(text(StatusCode::BAD_REQUEST, "/api requires a websocket upgrade")),
+        _ if upgrade::is_websocket(headers) => Ok(text(StatusCode::NOT_FOUND, "not found")),
+        "/connect" | "/__computerd/checkpoint" if method != Method::POST => Ok(not_allowed("POST")),
+        "/connect" => Ok(connect::connect(daemon, request.into_body()).await),
+        "/__computerd/checkpoint" => reports::checkpoint(&daemon).await,
+        _ if method != Method::GET && method != Method::HEAD => Ok(not_allowed("GET, HEAD")),
+        "/health" => Ok(text(StatusCode::OK, "ok")),
+        "/api/watermarks" => reports::watermarks(&daemon).await,
+        "/__computerd/info" => Ok(reports::info(&daemon).await),
+        "/__computerd/stats" => reports::stats(&daemon).await,
+        "/__computerd/metrics" => Ok(metrics::metrics(&daemon).await),
+        "/__computerd/stubs" => {
+            Ok(text(StatusCode::NOT_FOUND, "stub tracking disabled (set CAPNWEB_TRACK_STUBS=1)"))
+        }
+        "/" => Ok(json("{}")),
+        _ => Ok(text(StatusCode::NOT_FOUND, "not found")),
+    };
+    answer.unwrap_or_else(|error| {
+        tracing::error!("cannot answer a request: {error}");
+        text(StatusCode::INTERNAL_SERVER_ERROR, "internal error")
+    })
+}
+
+pub fn not_allowed(allowed: &'static str) -> Response {
+    ([(ALLOW, allowed)], text(StatusCode::METHOD_NOT_ALLOWED, "method not allowed")).into_response()
+}

@@ -1,0 +1,147 @@
+//! What a method sees of its session: async ends for streams.
+
+use std::future::poll_fn;
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
+
+use ipc::workspace::{Request, SessionId};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{defuse, dispatch, exists};
+use crate::capnweb::{Call, Error, Id, Session, Source, Value};
+use crate::daemon::Daemon;
+
+#[derive(Clone)]
+pub struct Peer(Arc<Shared>);
+
+struct Shared {
+    daemon: Arc<Daemon>,
+    session: Mutex<Session>,
+    /// Streams take turns at the socket, in the order they asked.
+    turn: tokio::sync::Mutex<()>,
+    sync_id: OnceLock<SessionId>,
+}
+
+impl Peer {
+    pub(super) fn new(daemon: Arc<Daemon>) -> Self {
+        let session = Mutex::new(Session::new(exists));
+        Self(Arc::new(Shared { daemon, session, turn: <_>::default(), sync_id: OnceLock::new() }))
+    }
+
+    pub fn daemon(&self) -> &Daemon {
+        &self.0.daemon
+    }
+
+    pub fn sync_id(&self) -> SessionId {
+        let random = || SessionId((uuid::Uuid::new_v4().as_u64_pair().0 >> 1) | 1);
+        *self.0.sync_id.get_or_init(random)
+    }
+
+    /// `name` is what an error calls `value`.
+    pub fn reader(&self, name: &str, value: Value) -> Result<Reader, Error> {
+        match value {
+            Value::Readable(pipe) => Ok(Reader { peer: self.clone(), pipe }),
+            _ => Err(Error::coded("EINVAL", format_args!("'{name}' must be a stream"))),
+        }
+    }
+
+    /// A stream for a result. `produce` runs once it is sent, and is dropped if it is cancelled.
+    pub fn stream<F>(&self, produce: impl FnOnce(Writer) -> F + Send + 'static) -> Value
+    where
+        F: Future<Output = Result<(), Error>> + Send,
+    {
+        let peer = self.clone();
+        Value::Source(Source::new(move |pipe| {
+            tokio::spawn(async move {
+                let writer = Writer { peer, pipe };
+                tokio::select! {
+                    biased;
+                    () = writer.wait(Session::poll_cancelled) => {}
+                    () = async { writer.end(produce(writer.clone()).await.err()).await } => {}
+                }
+                writer.peer.session().forget(pipe);
+            });
+        }))
+    }
+
+    pub(super) fn session(&self) -> MutexGuard<'_, Session> {
+        self.0.session.lock()
+    }
+
+    pub(super) fn spawn(&self, call: Call) {
+        let peer = self.clone();
+        tokio::spawn(async move {
+            let argument = call.args.into_iter().next().unwrap_or_default();
+            let outcome = dispatch(&peer, &call.path, argument).await;
+            peer.daemon().counters.calls.add(1);
+            if let Err(error) = &outcome {
+                peer.daemon().counters.failed_calls.add(1);
+                tracing::debug!("a call was rejected: {:?}", error.message);
+            }
+            peer.session().finish(call.id, outcome.map_err(defuse));
+        });
+    }
+}
+
+/// After the socket has closed and the last call has ended, so that mountd hears of it last.
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Some(&session) = self.sync_id.get() {
+            let workspace = self.daemon.workspace.clone();
+            tokio::spawn(async move { workspace.call(&Request::EndSession { session }).await });
+        }
+    }
+}
+
+pub struct Reader {
+    peer: Peer,
+    pipe: Id,
+}
+
+impl Reader {
+    pub async fn next(&self) -> Result<Option<Value>, Error> {
+        poll_fn(|context| self.peer.session().poll_read(self.pipe, context.waker())).await
+    }
+}
+
+#[derive(Clone)]
+pub struct Writer {
+    peer: Peer,
+    pipe: Id,
+}
+
+impl Writer {
+    /// Returns when there is room for another item, so that none is made before it can go.
+    pub async fn write(&self, item: Value) {
+        {
+            let _turn = self.peer.0.turn.lock().await;
+            poll_fn(|context| self.peer.session().poll_backlog(context.waker())).await;
+            self.peer.session().write(self.pipe, &item);
+        }
+        drop(item);
+        self.wait(Session::poll_window).await;
+    }
+
+    /// Returns when the peer has read all that was written.
+    pub async fn answered(&self) {
+        self.wait(Session::poll_answered).await;
+    }
+
+    /// Returns when the peer has taken the whole stream.
+    pub async fn close(&self) {
+        self.end(None).await;
+    }
+
+    async fn end(&self, failure: Option<Error>) {
+        if failure.is_some() {
+            // An abort overtakes writes that the peer has not read yet.
+            self.answered().await;
+        }
+        self.peer.session().end(self.pipe, failure.map(defuse));
+        self.answered().await;
+    }
+
+    async fn wait(&self, poll: fn(&mut Session, Id, &Waker) -> Poll<()>) {
+        poll_fn(|context| poll(&mut self.peer.session(), self.pipe, context.waker())).await;
+    }
+}
