@@ -1,1 +1,71 @@
-fn main() {}
+//! One binary: the daemon, its workers, and the commands that talk to it.
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+use ipc::config::Config;
+use ipc::worker::Role;
+use supervisor::settings::{self, Settings};
+
+/// The daemon inside an agent's sandbox. It serves a workspace over FUSE, syncs it with a host, and
+/// runs the host's commands. Without a command, it runs the daemon.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, after_help = OTHER_VARIABLES)]
+struct Cli {
+    #[command(flatten)]
+    settings: Settings,
+
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+const OTHER_VARIABLES: &str = "\
+A flag wins over its variable, and an empty variable counts as unset. Two settings have no flag:
+  RPC_CLIENT_SECRET  The bearer secret that every request but /health must carry
+  COMPUTER_VAR_NAME  Given to every command as NAME";
+
+#[derive(Parser)]
+#[command(name = "computerd")]
+enum Command {
+    /// Try the settings, users, FUSE and kernel features without starting the daemon
+    Check(Box<Settings>),
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Check(settings) => Ok(supervisor::check::run(&settings)),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    if let Some(role) = Role::of_this_process() {
+        return ipc::worker::main(role, |config, control| match config {
+            Config::Mountd(config) => mountd::run(config, control),
+            Config::Execd(config) => execd::run(config, control),
+            Config::Rpcd(config) => rpcd::run(config, control),
+        });
+    }
+    // A command is parsed alone, so that the daemon's variables cannot get in its way.
+    let first = std::env::args_os().nth(1).and_then(|word| word.into_string().ok());
+    if !first.is_some_and(|word| word != "help" && !word.starts_with('-')) {
+        return supervisor::run(&parse::<Cli>().settings);
+    }
+    parse::<Command>().run().unwrap_or_else(|error| {
+        eprintln!("computerd: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Exits after printing help, the version or an error.
+fn parse<T: CommandFactory + FromArgMatches>() -> T {
+    let matches = settings::ignore_blank_variables(T::command()).try_get_matches();
+    matches.and_then(|matches| T::from_arg_matches(&matches)).unwrap_or_else(|error| {
+        match settings::explain(&error) {
+            Some(explanation) => eprintln!("computerd: {explanation}"),
+            None => drop(error.print()),
+        }
+        std::process::exit(error.use_stderr().into())
+    })
+}

@@ -8,6 +8,24 @@ use serde::{Deserialize, Serialize};
 use crate::codec::Fd;
 use crate::jobs::Limits;
 use crate::link::{Acceptor, Dialer};
+use crate::worker::Role;
+
+#[derive(Serialize, Deserialize)]
+pub enum Config {
+    Mountd(MountdConfig),
+    Execd(ExecdConfig),
+    Rpcd(RpcdConfig),
+}
+
+impl Config {
+    pub fn role(&self) -> Role {
+        match self {
+            Self::Mountd(_) => Role::Mountd,
+            Self::Execd(_) => Role::Execd,
+            Self::Rpcd(_) => Role::Rpcd,
+        }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {

@@ -1,8 +1,10 @@
 //! The control channel between the supervisor and a worker, which is the worker's standard input.
 //!
-//! The supervisor sends the worker's configuration, then [`Order`]s. The worker sends [`Report`]s.
+//! After the exchange in [`crate::worker`], the supervisor sends [`Order`]s and the worker [`Report`]s.
 
 use serde::{Deserialize, Serialize};
+
+use crate::confine::Protection;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
@@ -26,13 +28,17 @@ pub enum Report {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub privsep: bool,
+    /// False when commands run as root or as the daemon's own user.
+    pub commands_confined: bool,
     pub workers: Vec<WorkerStatus>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Of the last process that became ready.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerStatus {
     pub name: String,
     pub pid: u32,
     pub uid: u32,
     pub restarts: u32,
+    pub protections: Vec<Protection>,
 }

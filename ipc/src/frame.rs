@@ -116,7 +116,7 @@ pub(crate) fn send_with_fds(
     Ok(retry_on_intr(|| rustix::net::sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL))?)
 }
 
-pub(crate) fn receive_with_fds(
+pub fn receive_with_fds(
     socket: BorrowedFd<'_>,
     buffer: &mut [u8],
     fds: &mut VecDeque<Fd>,

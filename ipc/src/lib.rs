@@ -3,12 +3,16 @@
 pub mod channel;
 pub mod codec;
 pub mod config;
+pub mod confine;
 pub mod control;
 pub mod frame;
 pub mod ignore;
 pub mod jobs;
 pub mod link;
+pub mod log;
+pub mod seccomp;
 pub mod witness;
+pub mod worker;
 pub mod workspace;
 
 pub use channel::{AsyncChannel, Channel};

@@ -1,0 +1,164 @@
+//! How a worker gives up its privileges. Every drop is checked after it is made.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use caps::{CapSet, Capability, CapsHashSet};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreatedAttr, RulesetStatus, Scope, path_beneath_rules,
+};
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, setrlimit};
+use nix::unistd::{self, Gid, Uid};
+use serde::{Deserialize, Serialize};
+
+use crate::Fd;
+use crate::config::User;
+use crate::worker::Role;
+
+pub const MOUNTD_CAPABILITIES: [Capability; 4] = [
+    Capability::CAP_CHOWN,
+    Capability::CAP_DAC_OVERRIDE,
+    Capability::CAP_FOWNER,
+    Capability::CAP_FSETID,
+];
+const LANDLOCK_ABI: ABI = ABI::V6;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Confinement {
+    /// `None` stays the user that started the daemon.
+    pub identity: Option<Identity>,
+    /// All of the filesystem that Landlock leaves to mountd or rpcd. Missing paths are skipped.
+    pub readable: Vec<PathBuf>,
+    pub writable: Vec<Fd>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    /// The real and saved uid, which decide who may signal the worker.
+    pub own_uid: u32,
+    /// The effective uid and all groups, which decide what the worker may open.
+    pub acts_as: User,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Protection {
+    NotDumpable,
+    OwnUid,
+    EmptyBoundingSet,
+    NoNewPrivs,
+    Landlock,
+    Seccomp,
+}
+
+impl Protection {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NotDumpable => "not-dumpable",
+            Self::OwnUid => "own-uid",
+            Self::EmptyBoundingSet => "empty-bounding-set",
+            Self::NoNewPrivs => "no-new-privs",
+            Self::Landlock => "landlock",
+            Self::Seccomp => "seccomp",
+        }
+    }
+}
+
+/// Must be called while the process has one thread.
+pub fn apply(role: Role, confinement: Confinement) -> anyhow::Result<Vec<Protection>> {
+    let mut active = vec![Protection::NotDumpable];
+    // Commands inherit from execd. Where they are root or the starting user, `sudo` must work.
+    if role == Role::Execd && confinement.identity.is_none() {
+        return Ok(active);
+    }
+    if empty_bounding_set()? {
+        active.push(Protection::EmptyBoundingSet);
+    }
+    prctl::set_no_new_privs()?;
+    ensure!(prctl::get_no_new_privs()?, "no_new_privs did not take effect");
+    active.push(Protection::NoNewPrivs);
+    if role != Role::Execd {
+        setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+        match restrict_paths(role, &confinement) {
+            Ok(RulesetStatus::NotEnforced) => {}
+            Ok(_) => active.push(Protection::Landlock),
+            Err(error) => tracing::warn!("running without Landlock: {error}"),
+        }
+    }
+    if let Some(identity) = &confinement.identity {
+        change_ids(identity).with_context(|| format!("cannot become uid {}", identity.own_uid))?;
+        active.push(Protection::OwnUid);
+    }
+    keep_capabilities(if role == Role::Mountd { &MOUNTD_CAPABILITIES } else { &[] })?;
+    if confinement.identity.is_some() {
+        ensure!(unistd::seteuid(Uid::from_raw(0)).is_err(), "root could be regained");
+    }
+    // A change of ids resets this to the system's `suid_dumpable`.
+    prctl::set_dumpable(false)?;
+    ensure!(!prctl::get_dumpable()?, "the process is still dumpable");
+    Ok(active)
+}
+
+/// Returns whether the set is empty, which takes `CAP_SETPCAP` unless it already was.
+fn empty_bounding_set() -> anyhow::Result<bool> {
+    if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
+        caps::clear(None, CapSet::Bounding)?;
+    }
+    Ok(caps::read(None, CapSet::Bounding)?.is_empty())
+}
+
+fn change_ids(identity: &Identity) -> anyhow::Result<()> {
+    let (own, effective) = (Uid::from_raw(identity.own_uid), Uid::from_raw(identity.acts_as.uid));
+    let gid = Gid::from_raw(identity.acts_as.gid);
+    let groups: Vec<_> = identity.acts_as.groups.iter().copied().map(Gid::from_raw).collect();
+    prctl::set_keepcaps(true)?;
+    unistd::setgroups(&groups)?;
+    unistd::setresgid(gid, gid, gid)?;
+    unistd::setresuid(own, effective, own)?;
+    prctl::set_keepcaps(false)?;
+
+    let (uids, gids) = (unistd::getresuid()?, unistd::getresgid()?);
+    ensure!([uids.real, uids.effective, uids.saved] == [own, effective, own], "wrong uids");
+    ensure!([gids.real, gids.effective, gids.saved] == [gid; 3], "wrong gids");
+    ensure!(unistd::getgroups()?.iter().all(|group| groups.contains(group)), "wrong groups");
+    Ok(())
+}
+
+/// Keeps those of `wanted` that the process has. The ambient set empties with the inheritable one.
+fn keep_capabilities(wanted: &[Capability]) -> anyhow::Result<()> {
+    let mut kept = caps::read(None, CapSet::Permitted)?;
+    kept.retain(|capability| wanted.contains(capability));
+    let none = CapsHashSet::new();
+    for (set, value) in
+        [(CapSet::Inheritable, &none), (CapSet::Effective, &kept), (CapSet::Permitted, &kept)]
+    {
+        caps::set(None, set, value)?;
+        ensure!(caps::read(None, set)? == *value, "the {set:?} capabilities were not dropped");
+    }
+    Ok(())
+}
+
+fn restrict_paths(role: Role, confinement: &Confinement) -> anyhow::Result<RulesetStatus> {
+    let mut ruleset = Ruleset::default();
+    if role == Role::Mountd {
+        // Without this right, which came in Linux 5.19, Landlock refuses every move of a file.
+        ruleset = ruleset
+            .set_compatibility(CompatLevel::SoftRequirement)
+            .handle_access(AccessFs::Refer)?
+            .set_compatibility(CompatLevel::BestEffort);
+    }
+    let read = AccessFs::ReadFile | AccessFs::ReadDir;
+    let write = AccessFs::from_all(LANDLOCK_ABI) & !(AccessFs::Execute | AccessFs::IoctlDev);
+    let mut ruleset = ruleset
+        .handle_access(AccessFs::from_all(LANDLOCK_ABI))?
+        .handle_access(AccessNet::BindTcp)?
+        .scope(Scope::from_all(LANDLOCK_ABI))?
+        .create()?
+        .add_rules(path_beneath_rules(&confinement.readable, read))?;
+    for directory in &confinement.writable {
+        ruleset = ruleset.add_rule(PathBeneath::new(directory, write))?;
+    }
+    Ok(ruleset.restrict_self()?.ruleset)
+}

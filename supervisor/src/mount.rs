@@ -1,0 +1,134 @@
+//! Mounting and unmounting. Nothing here waits for mountd without a limit.
+
+use std::collections::VecDeque;
+use std::ffi::CString;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use ipc::Fd;
+use ipc::config::FuseConnection;
+use rustix::fs::MemfdFlags;
+use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::process::geteuid;
+
+use crate::mount_table::MountTable;
+use crate::paths;
+
+pub const FILESYSTEM: &str = "fuse.computerd";
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Dropping it aborts the connection and detaches the mount.
+pub struct Mount {
+    path: PathBuf,
+}
+
+impl Mount {
+    /// `path` has its symlinks resolved.
+    pub fn new(path: &Path) -> anyhow::Result<(Self, FuseConnection)> {
+        let device = if geteuid().is_root() { mount_as_root(path) } else { mount_as_user(path) }?;
+        let mount = Self { path: path.to_owned() };
+        let mut init_request = vec![0; 16 << 10];
+        let length =
+            rustix::io::read(&device, &mut init_request).context("cannot read /dev/fuse")?;
+        init_request.truncate(length);
+        let memory = Fd::new(rustix::fs::memfd_create("computerd-nodes", MemfdFlags::CLOEXEC)?);
+        let parking = ipc::link::packet_pair()?;
+        Ok((mount, FuseConnection { device, init_request, memory, parking }))
+    }
+
+    /// Unmounts if nothing uses the mount. mountd may be asked to write cached pages meanwhile.
+    pub fn release(&self) {
+        let path = self.path.clone();
+        patiently(move || unmount(&path, UnmountFlags::empty()));
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        if MountTable::read().is_ok_and(|table| table.has(&self.path, FILESYSTEM))
+            && let Err(error) = force_unmount(&self.path)
+        {
+            tracing::error!("{error:#}");
+        }
+    }
+}
+
+/// Whether the computerd mount at `path` is served.
+pub fn is_alive(path: &Path) -> bool {
+    let path = path.to_owned();
+    patiently(move || rustix::fs::statfs(path).is_ok()) == Some(true)
+}
+
+/// Removes what a killed daemon left at `path`, and returns the mounts that remain.
+pub fn clear_stale(path: &Path) -> anyhow::Result<MountTable> {
+    loop {
+        let table = MountTable::read()?;
+        if !table.has(path, FILESYSTEM) {
+            return Ok(table);
+        }
+        ensure!(!is_alive(path), paths::in_use(path));
+        force_unmount(path)?;
+        tracing::info!("removed a stale mount from {path:?}");
+    }
+}
+
+fn mount_as_root(path: &Path) -> anyhow::Result<Fd> {
+    let device = File::options().read(true).write(true).open("/dev/fuse");
+    let device = device.context("cannot open /dev/fuse (a container needs --device /dev/fuse)")?;
+    let options = CString::new(format!(
+        "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions",
+        device.as_raw_fd()
+    ))?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
+    rustix::mount::mount("computerd", path, FILESYSTEM, flags, options.as_c_str()).context(
+        "the mount was refused (a container needs CAP_SYS_ADMIN, and no AppArmor rule against it)",
+    )?;
+    Ok(Fd::new(device))
+}
+
+fn mount_as_user(path: &Path) -> anyhow::Result<Fd> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let options = "-ofsname=computerd,subtype=computerd,default_permissions,nosuid,nodev,noatime";
+    fusermount(options, path, OwnedFd::from(theirs).into())?;
+    let mut fds = VecDeque::new();
+    ipc::frame::receive_with_fds(ours.as_fd(), &mut [0], &mut fds)?;
+    fds.pop_front().context("fusermount3 sent no descriptor")
+}
+
+fn force_unmount(path: &Path) -> anyhow::Result<()> {
+    let owned = path.to_owned();
+    let result = patiently(move || unmount(&owned, UnmountFlags::FORCE | UnmountFlags::DETACH));
+    result.context("timed out").flatten().with_context(|| format!("cannot unmount {path:?}"))
+}
+
+fn unmount(path: &Path, flags: UnmountFlags) -> anyhow::Result<()> {
+    if geteuid().is_root() {
+        return Ok(rustix::mount::unmount(path, flags | UnmountFlags::NOFOLLOW)?);
+    }
+    fusermount(if flags.is_empty() { "-u" } else { "-uz" }, path, Stdio::null())
+}
+
+/// When it mounts, fusermount3 sends the open device to the socket that is its standard input.
+fn fusermount(option: &str, path: &Path, socket: Stdio) -> anyhow::Result<()> {
+    let mut command = Command::new("fusermount3");
+    command.args([option, "--"]).arg(path).env("_FUSE_COMMFD", "0").stdin(socket);
+    let output = command.env_remove("RPC_CLIENT_SECRET").output();
+    let output = output.context("cannot run fusermount3 (it is in the fuse3 package)")?;
+    if !output.status.success() {
+        bail!("{}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(())
+}
+
+/// `None` if `work` takes too long. Its thread is freed when the connection is aborted.
+fn patiently<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (done, result) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || done.send(work())).ok()?;
+    result.recv_timeout(PATIENCE).ok()
+}

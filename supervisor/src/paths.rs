@@ -1,0 +1,30 @@
+//! Paths that may not exist yet.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+/// Resolves the symlinks in as much of `path` as exists. Asks nothing of a mount at its end.
+pub fn resolve(path: &Path) -> PathBuf {
+    let resolved = |known: &Path| {
+        let (start, rest) = (fs::canonicalize(known).ok()?, path.strip_prefix(known).ok()?);
+        Some(start.components().chain(rest.components()).collect())
+    };
+    path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned())
+}
+
+pub fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path)
+}
+
+/// Creates `path` and its parents so that other users can pass through, whatever the umask.
+pub fn create_reachable(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
+    fs::create_dir_all(path)?;
+    missing.iter().try_for_each(|new| fs::set_permissions(new, Permissions::from_mode(0o755)))
+}
+
+pub fn in_use(mount_point: &Path) -> String {
+    format!("another computerd is already serving {mount_point:?}; stop it, or change MOUNT_POINT")
+}

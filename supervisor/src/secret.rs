@@ -1,0 +1,33 @@
+//! The bearer secret, which is never a flag because anyone can read a command line.
+
+use std::env::{self, VarError};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+
+const MAX_BYTES: usize = 4096;
+
+/// From `RPC_CLIENT_SECRET` or from `file`, for the daemon and its clients alike.
+pub fn load(file: Option<&Path>) -> anyhow::Result<Option<String>> {
+    let variable = match env::var("RPC_CLIENT_SECRET") {
+        Ok(text) => clean(&text).context("RPC_CLIENT_SECRET")?,
+        Err(VarError::NotPresent) => None,
+        Err(VarError::NotUnicode(_)) => bail!("RPC_CLIENT_SECRET is not UTF-8 text"),
+    };
+    let Some(file) = file else { return Ok(variable) };
+    ensure!(variable.is_none(), "set RPC_CLIENT_SECRET or RPC_CLIENT_SECRET_FILE, not both");
+    let read = || -> anyhow::Result<String> {
+        let text = io::read_to_string(File::open(file)?.take(2 * MAX_BYTES as u64))?;
+        clean(&text)?.context("the file is empty")
+    };
+    read().map(Some).with_context(|| format!("RPC_CLIENT_SECRET_FILE={file:?}"))
+}
+
+fn clean(text: &str) -> anyhow::Result<Option<String>> {
+    let secret = text.trim_start_matches('\u{feff}').trim();
+    ensure!(secret.len() <= MAX_BYTES, "the secret is longer than {MAX_BYTES} bytes");
+    ensure!(!secret.contains(char::is_control), "the secret must be one line of text");
+    Ok((!secret.is_empty()).then(|| secret.to_owned()))
+}

@@ -1,0 +1,237 @@
+//! Every setting, defined once: as a flag, as a variable, and as its own help text.
+
+use std::error::Error as _;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::bail;
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Args, Command};
+
+use crate::log::{Format, Levels};
+use crate::users::UserSpec;
+
+pub const DEFAULT_PORT: &str = match option_env!("COMPUTERD_DEFAULT_PORT") {
+    Some(port) => port,
+    None => "45678",
+};
+const _: () = assert!(
+    u16::from_str_radix(DEFAULT_PORT, 10).is_ok(),
+    "COMPUTERD_DEFAULT_PORT must be an integer from 0 to 65535"
+);
+
+/// Each flag is its variable's name in lower case.
+#[derive(Args, Debug)]
+#[command(about = None, long_about = None)]
+pub struct Settings {
+    /// The TCP port; 0 picks a free one
+    #[arg(long, env, default_value = DEFAULT_PORT, value_parser = port)]
+    pub port: u16,
+
+    /// The IP address to listen on [default: 0.0.0.0 with a secret, 127.0.0.1 without]
+    #[arg(long, env, value_name = "ADDRESS", value_parser = address)]
+    pub listen_addr: Option<IpAddr>,
+
+    /// A file that holds the bearer secret, in place of the variable RPC_CLIENT_SECRET
+    #[arg(long, env, value_name = "FILE", value_parser = any_path)]
+    pub rpc_client_secret_file: Option<PathBuf>,
+
+    /// Without a secret, serve every user and allow any address
+    #[arg(long, env, value_parser = switch)]
+    pub allow_unauthenticated: bool,
+
+    /// The workspace directory; created if missing
+    #[arg(long, env, value_name = "DIR", default_value = "/workspace", value_parser = mount_point)]
+    pub mount_point: String,
+
+    /// How the workspace is served: fuse, shim (a watched directory), none (sync only), or auto
+    /// (fuse if it can be mounted, else shim)
+    #[arg(long, env, value_name = "BACKEND", default_value = "auto", value_parser = fuse_mount)]
+    pub fuse_mount: FuseMount,
+
+    /// Comma-separated patterns for paths that stay out of sync, such as **/node_modules,/dist
+    #[arg(long, env, value_name = "PATTERNS")]
+    pub mount_ignore: Option<String>,
+
+    /// Where the daemon keeps its state, in one directory for each mount point [default:
+    /// /var/lib/computerd, or $XDG_STATE_HOME/computerd without root]
+    #[arg(long, env, value_name = "DIR", value_parser = any_path)]
+    pub state_dir: Option<PathBuf>,
+
+    /// The sync index: a file, or "memory" to discard it at exit [default: a file in STATE_DIR]
+    #[arg(long, env, value_name = "FILE", value_parser = index)]
+    pub computerd_db: Option<Index>,
+
+    /// Who runs commands and owns the workspace: a name or UID[:GID] [default: the mount point's
+    /// owner unless root, else "workspace", else 60900]
+    #[arg(long, env, value_name = "USER", value_parser = UserSpec::parse)]
+    pub exec_user: Option<UserSpec>,
+
+    /// The shell that runs commands
+    #[arg(long, env, value_name = "FILE", default_value = "/bin/sh", value_parser = absolute_path)]
+    pub exec_shell: PathBuf,
+
+    /// How much of each command's output is kept for replay
+    #[arg(long, env, value_name = "BYTES", default_value = "16777216", value_parser = positive)]
+    pub exec_log_max_bytes: u64,
+
+    #[command(flatten)]
+    pub log: LogSettings,
+
+    /// How long a worker may leave a heartbeat unanswered before it is replaced
+    #[arg(long, env, value_name = "MS", default_value = "10000", value_parser = heartbeat)]
+    pub heartbeat_timeout_ms: u64,
+}
+
+#[derive(Args, Debug, Default)]
+pub struct LogSettings {
+    /// error, warn, info or debug, for all processes or for some, as in warn,rpcd=debug
+    #[arg(long, env, value_name = "LEVELS", default_value = "info", value_parser = Levels::parse)]
+    pub log_level: Levels,
+
+    /// text or json
+    #[arg(long, env, value_name = "FORMAT", default_value = "text", value_parser = log_format)]
+    pub log_format: Format,
+
+    /// A file that also gets every log line; reopened on SIGHUP
+    #[arg(long, env, value_name = "FILE", value_parser = any_path)]
+    pub log_file: Option<PathBuf>,
+
+    /// A directory that also gets one log file for each process; reopened on SIGHUP
+    #[arg(long, env, value_name = "DIR", value_parser = any_path)]
+    pub log_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FuseMount {
+    Auto,
+    Fuse,
+    Shim,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Index {
+    Memory,
+    File(PathBuf),
+}
+
+impl Index {
+    pub fn file(&self) -> Option<&Path> {
+        match self {
+            Self::Memory => None,
+            Self::File(path) => Some(path),
+        }
+    }
+}
+
+/// Makes `command` treat a blank variable as unset.
+pub fn ignore_blank_variables(command: Command) -> Command {
+    let blank = |name| std::env::var(name).is_ok_and(|value| value.trim().is_empty());
+    let blank_ids: Vec<_> = (command.get_arguments())
+        .filter(|argument| argument.get_env().is_some_and(|name| blank(name.to_owned())))
+        .map(|argument| argument.get_id().clone())
+        .collect();
+    let command = blank_ids.iter().fold(command, |c, id| c.mut_arg(id, |arg| arg.env(None)));
+    command.mut_subcommands(ignore_blank_variables)
+}
+
+/// Words a refused value for someone who may have given it as a variable.
+pub fn explain(error: &clap::Error) -> Option<String> {
+    let reason = error.source().filter(|_| error.kind() == ErrorKind::ValueValidation)?;
+    let usage = error.get(ContextKind::InvalidArg)?.to_string();
+    let flag = usage.split([' ', '[', '=']).next()?;
+    let variable = flag.strip_prefix("--")?.replace('-', "_").to_uppercase();
+    let value = error.get(ContextKind::InvalidValue)?.to_string();
+    let from_variable = std::env::var(&variable).is_ok_and(|set| set == value);
+    Some(format!("{}={value:?}: {reason}", if from_variable { &variable } else { flag }))
+}
+
+pub fn refuse_retired_variables() -> anyhow::Result<()> {
+    for (name, value) in
+        [("DISABLE_FUSE", "none"), ("FUSE_SHIM", "shim"), ("WSD_FUSE_BACKEND", "auto")]
+    {
+        if std::env::var_os(name).is_some_and(|value| !value.is_empty()) {
+            bail!("{name} is no longer supported; use FUSE_MOUNT={value} instead");
+        }
+    }
+    Ok(())
+}
+
+type Parsed<T> = Result<T, &'static str>;
+
+pub fn port(text: &str) -> Parsed<u16> {
+    text.trim().parse().or(Err("must be an integer from 0 to 65535"))
+}
+
+pub fn positive(text: &str) -> Parsed<u64> {
+    text.trim().parse().ok().filter(|&number| number > 0).ok_or("must be a positive integer")
+}
+
+fn heartbeat(text: &str) -> Parsed<u64> {
+    let allowed = |milliseconds: &u64| (100..=3_600_000).contains(milliseconds);
+    text.trim().parse().ok().filter(allowed).ok_or("must be an integer from 100 to 3600000")
+}
+
+pub fn address(text: &str) -> Parsed<IpAddr> {
+    match text.trim().trim_start_matches('[').trim_end_matches(']') {
+        name if name.eq_ignore_ascii_case("localhost") => Ok(Ipv4Addr::LOCALHOST.into()),
+        number => number.parse().or(Err("must be an IP address without a port, such as 0.0.0.0")),
+    }
+}
+
+fn switch(text: &str) -> Parsed<bool> {
+    match text.trim().to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("must be 1 or 0"),
+    }
+}
+
+fn fuse_mount(text: &str) -> Parsed<FuseMount> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Ok(FuseMount::Auto),
+        "fuse" => Ok(FuseMount::Fuse),
+        "shim" => Ok(FuseMount::Shim),
+        "none" => Ok(FuseMount::None),
+        "macfuse" => Err("this daemon runs only on Linux; use auto, fuse, shim or none"),
+        _ => Err("must be auto, fuse, shim or none"),
+    }
+}
+
+fn log_format(text: &str) -> Parsed<Format> {
+    match text.trim().to_lowercase().as_str() {
+        "text" => Ok(Format::Text),
+        "json" => Ok(Format::Json),
+        _ => Err("must be text or json"),
+    }
+}
+
+pub fn any_path(text: &str) -> Parsed<PathBuf> {
+    std::path::absolute(text.trim()).or(Err("must be a path"))
+}
+
+fn absolute_path(text: &str) -> Parsed<PathBuf> {
+    Some(PathBuf::from(text.trim())).filter(|p| p.is_absolute()).ok_or("must be an absolute path")
+}
+
+/// Resolves `.`, `..` and extra slashes as the host does, without looking at the disk.
+fn mount_point(text: &str) -> Parsed<String> {
+    let mut normal = PathBuf::new();
+    for component in absolute_path(text)?.components() {
+        match component {
+            Component::ParentDir => drop(normal.pop()),
+            other => normal.push(other),
+        }
+    }
+    normal.parent().ok_or("must be a directory other than /")?;
+    Ok(normal.to_string_lossy().into_owned())
+}
+
+fn index(text: &str) -> Parsed<Index> {
+    if text.trim().eq_ignore_ascii_case("memory") {
+        return Ok(Index::Memory);
+    }
+    let file = absolute_path(text).ok().filter(|path| path.file_name().is_some());
+    file.map(Index::File).ok_or("must be \"memory\" or the absolute path of a file")
+}
