@@ -154,8 +154,9 @@ impl Follower {
             }
             Ok(None) => {}
             Err(error) => {
-                return self
-                    .finish(Update::Failed(Error::Failed(format!("cannot read the log: {error}"))));
+                return self.finish(Update::Failed(Error::Failed(format!(
+                    "cannot read the log: {error}"
+                ))));
             }
         }
         if let Some(exit) = info.exit {

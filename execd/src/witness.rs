@@ -1,10 +1,110 @@
 //! Does for mountd what only the workspace user can.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
+use ipc::Channel;
 use ipc::link::Acceptor;
+use ipc::witness::{Action, Repeat, Request};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec, Timestamps};
 
 /// Runs in a process of its own, which dies with execd and is replaced if it ends.
-pub fn serve(calls: Acceptor, _mount_point: PathBuf) {
-    while calls.accept().is_ok() {}
+pub fn serve(calls: Acceptor, mount_point: PathBuf) {
+    while let Ok(mut call) = calls.accept() {
+        if let Err(error) = answer(&mut call, &mount_point) {
+            tracing::debug!("a call from mountd failed: {error}");
+        }
+    }
+}
+
+fn answer(call: &mut Channel, mount_point: &Path) -> io::Result<()> {
+    match call.recv()? {
+        Request::Repeat => {
+            call.send(&(rustix::thread::gettid().as_raw_pid() as u32))?;
+            repeat_all(&call.recv::<Vec<Repeat>>()?, mount_point)?;
+            call.send(&())
+        }
+        Request::MappedFiles => call.send(&Vec::from_iter(mapped_files(mount_point)?)),
+    }
+}
+
+/// mountd answers these requests without changing anything. So that holds for all of them, no
+/// path may lead off its mount.
+fn repeat_all(repeats: &[Repeat], mount_point: &Path) -> io::Result<()> {
+    let directory = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let root = fs::open(mount_point, directory, Mode::empty())?;
+    if fs::fstatfs(&root)?.f_type != libc::FUSE_SUPER_MAGIC {
+        return Err(io::Error::other("the workspace is not mounted"));
+    }
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    for Repeat { path, action } in repeats {
+        let (parent, name) = path.rsplit_once('/').unwrap_or((".", path));
+        // One fails when a command has got there first, and its own change raised the event.
+        if let Ok(dir) = fs::openat2(&root, parent, directory, Mode::empty(), resolve) {
+            let _ = repeat(&dir, name, *action);
+        }
+    }
+    Ok(())
+}
+
+fn repeat(dir: &OwnedFd, name: &str, action: Action) -> rustix::io::Result<()> {
+    let some_time = Timespec::default();
+    // inotify reports a new mtime alone as a modification, and both times as a new attribute.
+    let touch = |last_access| {
+        let times = Timestamps { last_access, last_modification: some_time };
+        fs::utimensat(dir, name, &times, AtFlags::SYMLINK_NOFOLLOW)
+    };
+    let modify = || touch(Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT });
+    match action {
+        Action::CreateFile => {
+            let _ = fs::mknodat(dir, name, FileType::RegularFile, Mode::RUSR, 0);
+            modify()
+        }
+        Action::CreateDir => fs::mkdirat(dir, name, Mode::RWXU),
+        Action::CreateSymlink => fs::symlinkat(name, dir, name),
+        Action::Modify => modify(),
+        Action::ChangeMode => touch(some_time),
+        Action::Unlink => fs::unlinkat(dir, name, AtFlags::empty()),
+        Action::RemoveDir => fs::unlinkat(dir, name, AtFlags::REMOVEDIR),
+    }
+}
+
+fn mapped_files(mount_point: &Path) -> io::Result<BTreeSet<String>> {
+    let prefix = format!("{}/", mount_point.canonicalize()?.display());
+    let mut files = BTreeSet::new();
+    for process in std::fs::read_dir("/proc")? {
+        let process = process?;
+        if !process.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit) {
+            continue;
+        }
+        // Another user's process, or one that has just ended.
+        let Ok(maps) = std::fs::read(process.path().join("maps")) else { continue };
+        let maps = String::from_utf8_lossy(&maps);
+        files.extend(maps.lines().filter_map(|line| writable_shared_file(line, &prefix)));
+    }
+    Ok(files)
+}
+
+fn writable_shared_file(mapping: &str, prefix: &str) -> Option<String> {
+    let mut fields = mapping.splitn(6, ' ');
+    let &[_, b'w', _, b's'] = fields.nth(1)?.as_bytes() else { return None };
+    Some(fields.nth(3)?.trim_start().strip_prefix(prefix)?.replace("\\012", "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn picks_writable_shared_mappings_in_the_workspace() {
+        let file = |access, path| {
+            writable_shared_file(&format!("7f00-7f01 {access} 00000000 fe:00 12     {path}"), "/w/")
+        };
+        assert_eq!(file("rw-s", "/w/my data\\012.db").as_deref(), Some("my data\n.db"));
+        assert_eq!(file("rw-p", "/w/a"), None);
+        assert_eq!(file("r--s", "/w/a"), None);
+        assert_eq!(file("rw-s", "/work/a"), None);
+    }
 }

@@ -8,12 +8,11 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use crate::channel::{AsyncChannel, Channel};
 use crate::codec::Fd;
@@ -44,18 +43,19 @@ impl Dialer {
 
     /// Must be called inside a tokio runtime.
     pub fn into_async(self) -> io::Result<AsyncDialer> {
-        let socket = self.0.into_owned()?;
-        rustix::io::ioctl_fionbio(&socket, true)?;
-        Ok(AsyncDialer(AsyncFd::with_interest(socket, Interest::WRITABLE)?))
+        // Only its readiness is used, which is the same for both kinds of socket.
+        let socket = UnixDatagram::from(self.0.into_owned()?);
+        socket.set_nonblocking(true)?;
+        Ok(AsyncDialer(tokio::net::UnixDatagram::from_std(socket)?))
     }
 }
 
-pub struct AsyncDialer(AsyncFd<std::os::fd::OwnedFd>);
+pub struct AsyncDialer(tokio::net::UnixDatagram);
 
 impl AsyncDialer {
     /// Starts a call and sends its first message.
     pub async fn call<T: Serialize>(&self, request: &T) -> io::Result<AsyncChannel> {
-        let channel = self.0.async_io(Interest::WRITABLE, |link| open(link.as_fd())).await?;
+        let channel = self.0.async_io(Interest::WRITABLE, || open(self.0.as_fd())).await?;
         let channel = channel.into_async()?;
         channel.send(request).await?;
         Ok(channel)

@@ -1,0 +1,175 @@
+//! Keeps unlinked files open across a crash of mountd.
+//!
+//! The kernel does not say which files are open, so each stays in use until it is forgotten. Its
+//! descriptor waits in the queue of a socket that the supervisor holds: the tree needs no hidden
+//! place, and nothing is left behind however the daemon ends.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipc::Fd;
+use parking_lot::{Condvar, Mutex};
+use rustc_hash::FxHashMap;
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+
+use crate::tree::{Handle, Inode};
+
+/// The kernel's limit.
+const FDS_PER_MESSAGE: usize = 253;
+/// Well within the socket's default buffer, with room to queue the live descriptors again.
+const MAX_MESSAGES: usize = 192;
+const SWEEP_DELAY: Duration = Duration::from_millis(5);
+type ControlSpace = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(FDS_PER_MESSAGE))];
+
+type Files = FxHashMap<Inode, Arc<Handle>>;
+
+#[derive(Default)]
+struct Parked {
+    live: Files,
+    messages: usize,
+    has_released: bool,
+}
+
+pub struct Parking {
+    entrance: Fd,
+    exit: Fd,
+    parked: Mutex<Parked>,
+    sweep_wanted: Condvar,
+    sweeping: Mutex<()>,
+}
+
+impl Parking {
+    /// Returns what an earlier process parked too, for the nodes that are still `wanted`.
+    pub fn open(
+        (entrance, exit): (Fd, Fd),
+        tree: &Handle,
+        wanted: impl Fn(Inode) -> bool,
+    ) -> io::Result<(Self, Files)> {
+        let mut parked = Parked::default();
+        // Peeking leaves them queued, should this process die too.
+        set_peek_offset(&exit, 0)?;
+        while let Some(message) = receive(&exit, RecvFlags::PEEK)? {
+            parked.messages += 1;
+            let kept = message.into_iter().filter(|(node, _)| wanted(*node));
+            parked.live.extend(kept.map(|(node, fd)| (node, Arc::new(tree.adopt(fd)))));
+        }
+        set_peek_offset(&exit, -1)?;
+        parked.has_released = parked.messages > 0;
+        let live = parked.live.clone();
+        let (sweep_wanted, sweeping) = Default::default();
+        Ok((Self { entrance, exit, parked: Mutex::new(parked), sweep_wanted, sweeping }, live))
+    }
+
+    pub fn park(&self, node: Inode, handle: &Arc<Handle>) -> Result<()> {
+        let mut parked = self.parked.lock();
+        if parked.live.len() >= crate::descriptor_share().min(16_384) {
+            return Err(Errno::NFILE);
+        }
+        if parked.messages >= MAX_MESSAGES {
+            drop(parked);
+            self.sweep()?;
+            parked = self.parked.lock();
+        }
+        self.send(&[(&node, handle)])?;
+        parked.live.insert(node, handle.clone());
+        parked.messages += 1;
+        if parked.messages == MAX_MESSAGES / 3 {
+            self.sweep_wanted.notify_one();
+        }
+        Ok(())
+    }
+
+    pub fn release(&self, node: Inode) {
+        let mut parked = self.parked.lock();
+        parked.live.remove(&node);
+        if !std::mem::replace(&mut parked.has_released, true) {
+            self.sweep_wanted.notify_one();
+        }
+    }
+
+    /// Closes the released files, which frees their space. Queues the others anew first.
+    pub fn sweep(&self) -> Result<()> {
+        let _sweeping = self.sweeping.lock();
+        let mut parked = self.parked.lock();
+        let stale = parked.messages;
+        let live: Vec<_> = parked.live.iter().collect();
+        let sent =
+            live.chunks(FDS_PER_MESSAGE).take_while(|files| self.send(files).is_ok()).count();
+        if sent < live.len().div_ceil(FDS_PER_MESSAGE) {
+            parked.messages += sent;
+            return Err(Errno::NFILE);
+        }
+        (parked.messages, parked.has_released) = (sent, false);
+        drop(parked);
+        // Received without room for them, descriptors are closed.
+        (0..stale)
+            .try_for_each(|_| net::recv(&self.exit, &mut [0; 1], RecvFlags::DONTWAIT).map(drop))
+    }
+
+    /// Sweeps in the background: deleting a file is the slow half of unlinking it.
+    pub fn run(&self) -> io::Result<()> {
+        loop {
+            let mut parked = self.parked.lock();
+            self.sweep_wanted.wait_while(&mut parked, |parked| !parked.has_released);
+            if parked.messages < MAX_MESSAGES / 3 {
+                self.sweep_wanted.wait_for(&mut parked, SWEEP_DELAY);
+            }
+            drop(parked);
+            if let Err(errno) = self.sweep() {
+                tracing::warn!("cannot let go of unlinked files yet: {errno}");
+                std::thread::sleep(Duration::from_secs(1));
+            }
+        }
+    }
+
+    fn send(&self, files: &[(&Inode, &Arc<Handle>)]) -> Result<()> {
+        let nodes: Vec<u8> = files.iter().flat_map(|(node, _)| node.to_ne_bytes()).collect();
+        let fds: Vec<_> = files.iter().map(|(_, handle)| handle.as_fd()).collect();
+        let mut space: ControlSpace = [MaybeUninit::uninit(); _];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&fds));
+        let sent = net::sendmsg(
+            &self.entrance,
+            &[IoSlice::new(&nodes)],
+            &mut control,
+            SendFlags::DONTWAIT,
+        );
+        sent.map(drop).map_err(|_| Errno::NFILE)
+    }
+}
+
+fn receive(socket: &Fd, flags: RecvFlags) -> Result<Option<Vec<(Inode, OwnedFd)>>> {
+    let mut nodes = [0; FDS_PER_MESSAGE * size_of::<Inode>()];
+    let mut space: ControlSpace = [MaybeUninit::uninit(); _];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    match net::recvmsg(socket, &mut [IoSliceMut::new(&mut nodes)], &mut control, flags) {
+        Err(Errno::AGAIN) => return Ok(None),
+        other => other?,
+    };
+    let fds = control.drain().filter_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(fds) => Some(fds),
+        _ => None,
+    });
+    let nodes = nodes.as_chunks().0.iter().map(|node| Inode::from_ne_bytes(*node));
+    Ok(Some(nodes.zip(fds.flatten()).collect()))
+}
+
+/// With an offset, each peek goes on from the last. -1 turns that off.
+fn set_peek_offset(socket: &Fd, offset: libc::c_int) -> io::Result<()> {
+    use std::os::fd::AsRawFd;
+    let (fd, size) = (socket.as_fd().as_raw_fd(), size_of_val(&offset) as libc::socklen_t);
+    #[expect(unsafe_code)]
+    // SAFETY: the option is an int, and the pointer and size are those of one.
+    let result = unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, (&raw const offset).cast(), size)
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}

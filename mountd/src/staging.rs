@@ -1,0 +1,134 @@
+//! Where new files are put together, so that each enters the tree whole, by one rename.
+
+use std::sync::Arc;
+
+use ipc::config::User;
+use parking_lot::Mutex;
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use crate::tree::{Handle, KEEP_TIME, present, time_from_ms};
+
+/// In the tree's root, when the state directory is on another mount. It exists only while it is
+/// in use, and neither the mount nor sync shows it.
+pub const HIDDEN_NAME: &str = ".computerd-staging";
+
+pub fn is_hidden(path: &str) -> bool {
+    path.strip_prefix(HIDDEN_NAME).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+pub struct Staging {
+    /// The state directory.
+    pub state: Handle,
+    parent: Handle,
+    name: &'static str,
+    in_use: Mutex<Option<Arc<Handle>>>,
+}
+
+impl Staging {
+    pub fn new(state: Handle, tree: &Handle) -> Result<Self> {
+        // The kernel compares the mounts before it looks for the name.
+        let crosses_mounts =
+            fs::renameat(&state, "no such file", tree, HIDDEN_NAME) == Err(Errno::XDEV);
+        let (parent, name) = if crosses_mounts { (tree, HIDDEN_NAME) } else { (&state, "staging") };
+        // Through the tree's handle, so that a staged file has the identity that it will keep.
+        let parent = tree.adopt(rustix::io::fcntl_dupfd_cloexec(parent, 0)?);
+        Ok(Self { state, parent, name, in_use: Mutex::default() })
+    }
+
+    /// A batch whose files are named after `id`.
+    pub fn batch(&self, id: String) -> Result<Batch<'_>> {
+        let mut in_use = self.in_use.lock();
+        let dir = match &*in_use {
+            Some(dir) => dir.clone(),
+            None => {
+                match self.parent.insisting(|| fs::mkdirat(&self.parent, self.name, Mode::RWXU)) {
+                    Ok(()) | Err(Errno::EXIST) => {}
+                    Err(errno) => return Err(errno),
+                }
+                let dir = self.parent.open(self.name, OFlags::RDONLY | OFlags::DIRECTORY)?;
+                // A command could have prepared one, to swap files that are about to be given away.
+                if dir.stat()?.uid != rustix::process::geteuid().as_raw() {
+                    dir.set_owner(Some(rustix::process::geteuid().as_raw()), None)?;
+                    dir.set_mode(0o700)?;
+                }
+                in_use.insert(Arc::new(dir)).clone()
+            }
+        };
+        Ok(Batch { staging: self, dir, id, keep: false })
+    }
+
+    /// Removes whatever is staged.
+    pub fn clear(&self) -> Result<()> {
+        if let Some(dir) = present(self.parent.open_dir(self.name))? {
+            remove_staged(&dir, "");
+            self.remove_if_hidden();
+        }
+        Ok(())
+    }
+
+    fn remove_if_hidden(&self) {
+        let mut in_use = self.in_use.lock();
+        if self.name == HIDDEN_NAME && in_use.as_ref().is_none_or(|dir| Arc::strong_count(dir) <= 2)
+        {
+            *in_use = None;
+            // Fails while an interrupted push still has files here.
+            let _ = self.parent.remove_child(self.name.as_bytes(), true);
+        }
+    }
+}
+
+fn remove_staged(dir: &Handle, prefix: &str) {
+    // What stays behind is removed at the next start.
+    for name in dir.list().unwrap_or_default() {
+        if name.starts_with(prefix.as_bytes()) {
+            let _ = dir.remove_child(&name, false);
+        }
+    }
+}
+
+/// Staged files, numbered by the caller. Those not moved into the tree go with the batch.
+pub struct Batch<'a> {
+    staging: &'a Staging,
+    pub dir: Arc<Handle>,
+    pub id: String,
+    /// Set while the index says that these files are to be applied.
+    pub keep: bool,
+}
+
+impl Batch<'_> {
+    pub fn name(&self, number: usize) -> String {
+        format!("{}-{number}", self.id)
+    }
+
+    pub fn create_file(&self, number: usize) -> Result<Handle> {
+        self.dir.create(self.name(number), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, 0o600)
+    }
+
+    pub fn create_symlink(&self, number: usize, target: &str) -> Result<Handle> {
+        fs::symlinkat(target, &self.dir, self.name(number))?;
+        self.dir.open(self.name(number), OFlags::PATH)
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        if !self.keep {
+            remove_staged(&self.dir, &self.id);
+        }
+        self.staging.remove_if_hidden();
+    }
+}
+
+/// Gives a new node to the workspace user. The owner comes first, so that a set-id mode is never
+/// anyone else's.
+pub fn hand_over(
+    node: &Handle,
+    user: &User,
+    mode: Option<u32>,
+    mtime_ms: Option<i64>,
+) -> Result<()> {
+    node.set_owner(Some(user.uid), Some(user.gid))?;
+    mode.map_or(Ok(()), |mode| node.set_mode(mode))?;
+    mtime_ms.map_or(Ok(()), |ms| node.set_times(KEEP_TIME, time_from_ms(ms)))
+}

@@ -1,0 +1,402 @@
+//! Applies a staged push to the tree, so that a crash at any point rolls forward.
+
+use std::collections::VecDeque;
+
+use anyhow::{Context, Result};
+use ipc::workspace::{Cursor, Hash};
+use rustix::fs::{FileType, OFlags};
+use serde::{Deserialize, Serialize};
+
+use super::left_out::Why;
+use super::plan::{Action, Pushed, Step};
+use super::push::MAX_SINGLE_SYNCS;
+use crate::changes::Mark;
+use crate::editor::{Dir, Editor, Policy};
+use crate::index::{Index, Row};
+use crate::path;
+use crate::staging::Batch;
+use crate::tree::{Handle, KEEP_TIME, Stat, present, printable, time_from_ms};
+use crate::version::{Stamp, Version, now};
+use crate::workspace::{Core, Workspace};
+
+const MAX_LOGGED_RECOVERIES: usize = 10;
+
+/// Stored in the index during a push: changing it changes the format.
+#[derive(Serialize, Deserialize)]
+pub struct Intent {
+    pub batch: String,
+    /// The pushing session, or zero for an outside writer.
+    pub origin: u64,
+    pub cursor: Cursor,
+    pub steps: Vec<Step>,
+}
+
+impl Intent {
+    pub fn finish(&self, index: &mut Index) {
+        if self.origin != 0 {
+            index.ledger.fetch_cursor = self.cursor.clone();
+        }
+    }
+}
+
+impl Workspace {
+    pub fn apply(&self, core: &mut Core, intent: &Intent, mut batch: Batch<'_>) -> Result<()> {
+        let progress = Progress::open(self, intent)?;
+        progress.advance(0)?;
+        let mut encoded = Vec::new();
+        ipc::codec::encode(intent, &mut encoded)?;
+        core.index.set_state("intent", Some(&encoded))?;
+        if self.is_durable {
+            core.index.require_sync();
+        }
+        core.index.commit_so_far()?;
+        batch.keep = true;
+        self.run_steps(core, intent, &mut batch, &progress, None)?
+    }
+
+    /// Finishes the push that an earlier process began, if there is one.
+    pub fn roll_forward(&self, core: &mut Core) -> Result<()> {
+        let Some(encoded) = core.index.state("intent")? else { return Ok(()) };
+        let Ok(intent) = ipc::codec::decode::<Intent>(&encoded, &mut VecDeque::new()) else {
+            // Its cursor was never recorded, so the host sends it again.
+            return core.index.set_state("intent", None);
+        };
+        tracing::info!("finishing an interrupted push of {} entries", intent.steps.len());
+        let mut batch = self.staging.batch(intent.batch.clone())?;
+        batch.keep = true;
+        let progress = Progress::open(self, &intent)?;
+        let was_placed = |(number, step): &(usize, &Step)| {
+            step.action == Action::Place && batch.dir.stat_child(batch.name(*number)).is_err()
+        };
+        let last_placed = intent.steps.iter().enumerate().rfind(was_placed);
+        let done = progress.read()?.max(last_placed.map_or(0, |(number, _)| number + 1));
+        if let Err(error) = self.run_steps(core, &intent, &mut batch, &progress, Some(done))? {
+            tracing::error!(
+                "cannot finish the interrupted push, which the host will send again: {error:#}"
+            );
+        }
+        Ok(())
+    }
+
+    /// The inner error is that of a step. What came before it stays applied and recorded, and the
+    /// cursor does not move, so that the host sends the rest again.
+    fn run_steps(
+        &self,
+        core: &mut Core,
+        intent: &Intent,
+        batch: &mut Batch<'_>,
+        progress: &Progress,
+        done: Option<usize>,
+    ) -> Result<Result<()>> {
+        core.index.cover_changes();
+        let mut editor = Editor::new(self);
+        let mut applier = Applier {
+            workspace: self,
+            index: &mut core.index,
+            intent,
+            action: Action::Place,
+            prior: None,
+            recovered: 0,
+        };
+        let applied = intent.steps.iter().enumerate().try_for_each(|(number, step)| {
+            let is_done = done.is_some_and(|done| number < done)
+                && (step.action != Action::Place
+                    || batch.dir.stat_child(batch.name(number)).is_err());
+            let result = if is_done {
+                applier.record(&step.entry, None)
+            } else {
+                applier.apply(&mut editor, step, batch, number)
+            };
+            result.with_context(|| {
+                format!("cannot apply {:?}", self.mount_point.to_wire(&step.entry.path))
+            })?;
+            // A file leaves the staging directory, which shows as much.
+            if step.action == Action::Place { Ok(()) } else { progress.advance(number + 1) }
+        });
+        let applied = applied.and_then(|()| set_directory_times(&mut editor, &intent.steps));
+        if applier.recovered > MAX_LOGGED_RECOVERIES {
+            tracing::warn!("the push displaced {} unsynced files in all", applier.recovered);
+        }
+        if applier.recovered > 0
+            && let Err(error) = self.recovery.trim()
+        {
+            tracing::warn!("cannot trim the recovery directory: {error}");
+        }
+        editor.announce();
+        if self.is_durable {
+            self.sync_touched(&editor, batch)?;
+        }
+        core.index.set_state("intent", None)?;
+        if applied.is_ok() {
+            intent.finish(&mut core.index);
+        }
+        core.index.commit_so_far()?;
+        batch.keep = false;
+        if applied.is_err() {
+            core.index.cover_changes();
+            self.files.changes.note(|marks| marks.incomplete = true);
+        }
+        Ok(applied)
+    }
+
+    /// The cursor must not reach the disk before the changes that it stands for.
+    fn sync_touched(&self, editor: &Editor<'_>, batch: &Batch<'_>) -> Result<()> {
+        let sync_one =
+            |path: &Vec<u8>| match self.files.tree.open(path, OFlags::RDONLY | OFlags::NONBLOCK) {
+                Ok(node) => node.sync().is_ok(),
+                Err(errno) => crate::tree::is_absent(errno),
+            };
+        if editor.touched.len() > MAX_SINGLE_SYNCS || !editor.touched.iter().all(sync_one) {
+            rustix::fs::syncfs(&batch.dir)?;
+        }
+        Ok(())
+    }
+}
+
+/// Last, since making a directory's contents moves its time.
+fn set_directory_times(editor: &mut Editor<'_>, steps: &[Step]) -> Result<()> {
+    for Step { entry, .. } in steps.iter().filter(|step| step.action == Action::MakeDir) {
+        let (parent, name) = path::split(&entry.path);
+        if let Some(dir) = editor.open_dir(parent)? {
+            let set_time = |dir: &Handle| dir.set_times(KEEP_TIME, time_from_ms(entry.mtime_ms));
+            editor.adjust(&dir, name.as_bytes(), FileType::Directory, set_time)?;
+        }
+    }
+    Ok(())
+}
+
+/// How many steps are done. Repeating a delete could remove what a command has made since.
+struct Progress {
+    file: Handle,
+    batch: String,
+}
+
+impl Progress {
+    fn open(workspace: &Workspace, intent: &Intent) -> Result<Self> {
+        let file =
+            workspace.staging.state.create("progress", OFlags::RDWR | OFlags::CREATE, 0o600)?;
+        Ok(Self { file, batch: intent.batch.clone() })
+    }
+
+    fn advance(&self, done: usize) -> Result<()> {
+        Ok(self
+            .file
+            .write_all_at(&[&(done as u64).to_le_bytes(), self.batch.as_bytes()].concat(), 0)?)
+    }
+
+    fn read(&self) -> Result<usize> {
+        let mut record = vec![0; 8 + self.batch.len()];
+        self.file.read_at(&mut record, 0)?;
+        let own = record.split_first_chunk().filter(|(_, batch)| *batch == self.batch.as_bytes());
+        Ok(own.map_or(0, |(done, _)| u64::from_le_bytes(*done) as usize))
+    }
+}
+
+struct Applier<'a> {
+    workspace: &'a Workspace,
+    index: &'a mut Index,
+    intent: &'a Intent,
+    /// These two are of the step being applied.
+    action: Action,
+    prior: Option<Hash>,
+    recovered: usize,
+}
+
+impl Applier<'_> {
+    fn apply(
+        &mut self,
+        editor: &mut Editor<'_>,
+        step: &Step,
+        batch: &Batch<'_>,
+        number: usize,
+    ) -> Result<()> {
+        let Step { entry, action } = step;
+        (self.action, self.prior) = (*action, entry.prior());
+        let (parent, name) = path::split(&entry.path);
+        let name = name.as_bytes();
+        let stat = match entry.version {
+            Version::Deleted { .. } => return self.delete(editor, entry),
+            Version::Dir { mode } => {
+                let dir = editor.ensure_dir(parent, self)?;
+                match editor.make_dir(&dir, name, mode, self)? {
+                    None => {
+                        editor.adjust(&dir, name, FileType::Directory, |dir| dir.set_mode(mode))?
+                    }
+                    made => made,
+                }
+            }
+            Version::File { mode, .. } if *action == Action::SetFileMode => {
+                match editor.open_dir(parent)? {
+                    Some(dir) => editor
+                        .adjust(&dir, name, FileType::RegularFile, |file| file.set_mode(mode))?,
+                    None => None,
+                }
+            }
+            _ => {
+                let dir = editor.ensure_dir(parent, self)?;
+                let stat = editor.place(&dir, name, batch, number, self)?;
+                self.index.forget_inode(stat.inode)?;
+                Some(stat)
+            }
+        };
+        if stat.is_none() || *action == Action::SetFileMode {
+            // The tree may differ from the entry, through a command's change or another owner.
+            self.workspace
+                .files
+                .changes
+                .note(|marks| marks.mark_path(entry.path.clone().into_bytes(), Mark::ENTRY));
+        }
+        self.record(entry, stat.filter(|_| *action != Action::SetFileMode))
+    }
+
+    fn delete(&mut self, editor: &mut Editor<'_>, entry: &Pushed) -> Result<()> {
+        let (parent, name) = path::split(&entry.path);
+        if let Some(dir) = editor.open_dir(parent)? {
+            let names =
+                if name.is_empty() { dir.handle.list()? } else { vec![name.as_bytes().into()] };
+            for name in names {
+                editor.remove(&dir, &name, self)?;
+            }
+        }
+        let row = match self.index.get(&entry.path)? {
+            Some(row) => row,
+            None => self.index.record_deleted(&entry.path, None, self.intent.origin)?,
+        };
+        self.note_pushed(entry, row)
+    }
+
+    /// Without `stat`, the next look at the path reads it again.
+    fn record(&mut self, entry: &Pushed, stat: Option<Stat>) -> Result<()> {
+        let old = self.index.get(&entry.path)?;
+        let stamp = match (stat, &old) {
+            (Some(stat), _) if stat.is_dir() => Stamp::of_dir(&stat),
+            (Some(stat), _) => Stamp::new(&stat, now()),
+            (None, Some(old))
+                if old.version.content().is_some()
+                    && old.version.content() == entry.version.content() =>
+            {
+                old.stamp
+            }
+            (None, _) => Stamp::default(),
+        };
+        if entry.path.is_empty() {
+            return Ok(());
+        }
+        let row = self.index.record(
+            &entry.path,
+            old,
+            entry.version.clone(),
+            entry.mtime_ms,
+            stamp,
+            self.intent.origin,
+        )?;
+        if stat.is_some_and(|stat| stat.is_dir()) {
+            self.watch(&entry.path);
+        }
+        self.note_pushed(entry, row)
+    }
+
+    fn note_pushed(&mut self, entry: &Pushed, mut row: Row) -> Result<()> {
+        if self.intent.origin == 0 {
+            return Ok(());
+        }
+        row.history.last_push = Some(entry.key());
+        self.index.update(&mut row)
+    }
+
+    /// Has the next look walk the directory, which is what gives it a watch.
+    fn watch(&self, path: &str) {
+        let files = &self.workspace.files;
+        if files.watcher.is_some() {
+            files.changes.note(|marks| marks.mark_path(path.into(), Mark::SUBTREE));
+        }
+    }
+
+    /// Whether the host has, or has knowingly deleted, exactly what is at `path`.
+    fn is_exchanged(&self, path: &[u8], stat: &Stat) -> Result<bool> {
+        let Ok(path) = std::str::from_utf8(path) else { return Ok(false) };
+        let Some(row) = self.index.get(path)? else { return Ok(false) };
+        let files = &self.workspace.files;
+        let is_unchanged = row.stamp.fits(stat)
+            && row.version.content().is_none_or(|content| content.size == stat.size)
+            && !(files.sees_every_write() && files.changes.marks.lock().wrote(path, stat.inode));
+        let is_named = || self.prior.is_some() && self.prior == row.version.summary().digest();
+        Ok(is_unchanged && (self.index.is_exchanged(&row, self.intent.origin) || is_named()))
+    }
+}
+
+impl Policy for Applier<'_> {
+    fn spares(&mut self, path: &[u8], stat: &Stat) -> Result<bool> {
+        let files = &self.workspace.files;
+        let why = Why::of(stat, &files.user);
+        let is_local = std::str::from_utf8(path)
+            .map_or(true, |path| files.is_ignored(path) || path.len() > path::MAX_PATH_BYTES)
+            || why.is_some_and(|why| why != Why::Special);
+        Ok(match self.action {
+            Action::Delete => is_local,
+            Action::DeleteExchanged => {
+                is_local || !(stat.is_dir() || self.is_exchanged(path, stat)?)
+            }
+            // Something has to take the directory's place.
+            _ => false,
+        })
+    }
+
+    fn displacing(&mut self, dir: &Dir, name: &[u8], stat: &Stat) -> Result<()> {
+        let path = dir.child_path(name);
+        if !matches!(stat.kind, FileType::RegularFile | FileType::Symlink)
+            || self.is_exchanged(&path, stat)?
+        {
+            return Ok(());
+        }
+        let kept = self.workspace.recovery.keep(&self.intent.batch, &path, &dir.handle, stat);
+        let kept = match kept.map_err(anyhow::Error::downcast) {
+            Err(Ok(errno)) => {
+                present(Err(errno)).context("cannot keep the unsynced version that it displaces")?
+            }
+            Err(Err(other)) => {
+                return Err(other.context("cannot keep the unsynced version that it displaces"));
+            }
+            Ok(kept) => Some(kept),
+        };
+        self.recovered += usize::from(kept.is_some());
+        if let Some(kept) = kept.filter(|_| self.recovered <= MAX_LOGGED_RECOVERIES) {
+            tracing::warn!(
+                "a push displaced a version of {:?} that the host never had; it is kept as {kept:?}",
+                printable(&path)
+            );
+        }
+        Ok(())
+    }
+
+    fn removed(&mut self, path: &[u8], is_gone: bool) -> Result<()> {
+        let row =
+            std::str::from_utf8(path).ok().map(|path| self.index.get(path)).transpose()?.flatten();
+        match row {
+            Some(row) if is_gone => {
+                drop(self.index.record_deleted(&row.path.clone(), Some(row), self.intent.origin)?)
+            }
+            // The host has deleted its own copy.
+            Some(mut row) => self.index.send_again(&mut row)?,
+            // It may have been counted as left out.
+            None => {
+                self.workspace.files.changes.note(|marks| marks.mark_path(path.into(), Mark::ENTRY))
+            }
+        }
+        Ok(())
+    }
+
+    fn made_parent(&mut self, path: &str, stat: &Stat) -> Result<()> {
+        let (old, version) = (self.index.get(path)?, Version::Dir { mode: stat.mode });
+        self.index.record(
+            path,
+            old,
+            version,
+            stat.mtime_ms(),
+            Stamp::of_dir(stat),
+            self.intent.origin,
+        )?;
+        self.watch(path);
+        Ok(())
+    }
+}

@@ -1,0 +1,14 @@
+//! Sync with the host: what it pushes, and what it fetches.
+
+mod apply;
+mod fetch;
+mod left_out;
+mod objects;
+mod offer;
+mod plan;
+mod push;
+mod sessions;
+mod settle;
+
+pub use self::left_out::LeftOut;
+pub use self::sessions::Sessions;
