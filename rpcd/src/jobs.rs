@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipc::AsyncChannel;
 use ipc::jobs::{Error, Event, Info, JobSpec, Outcome, Position, Reply, Request, Update};
@@ -26,6 +27,15 @@ impl Jobs {
 
     pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Reply<T> {
         Ok(self.open(request).await?.0)
+    }
+
+    pub async fn list(&self) -> Reply<Vec<Info>> {
+        let mut channel = self.0.call(&Request::List).await.map_err(lost)?;
+        let mut jobs = Vec::new();
+        while let Some(info) = channel.recv().await.map_err(lost)? {
+            jobs.push(info);
+        }
+        Ok(jobs)
     }
 
     pub async fn start(&self, spec: JobSpec) -> Reply<Follower> {
@@ -79,6 +89,11 @@ pub fn exit_code(outcome: Outcome) -> Option<i32> {
         Outcome::Signalled(signal) => Some(128 + signal),
         Outcome::NotStarted(_) | Outcome::Lost => None,
     }
+}
+
+/// Zero or less is no timeout, and so is more than about thirty years.
+pub fn timeout(milliseconds: f64) -> Option<Duration> {
+    (milliseconds > 0.0 && milliseconds < 1e12).then(|| Duration::from_secs_f64(milliseconds / 1e3))
 }
 
 /// Takes `SIGTERM`, `TERM` or `term`.

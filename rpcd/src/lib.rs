@@ -1,5 +1,6 @@
 //! The worker that speaks the outside protocols.
 
+pub mod api;
 pub mod capnweb;
 mod daemon;
 mod http;
@@ -17,6 +18,7 @@ use ipc::config::RpcdConfig;
 use ipc::control::{Order, Report, Status};
 
 use crate::daemon::Daemon;
+pub use crate::http::dial;
 
 /// Serves until the supervisor says stop. The process is already confined.
 pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {
@@ -35,10 +37,11 @@ pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {
     })
 }
 
-fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+/// Runs `work` on this thread alone.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
-    // A name look-up in progress must not delay the exit.
+    // A name look-up or a read in progress must not delay the exit.
     runtime.shutdown_background();
     result
 }

@@ -1,17 +1,13 @@
 //! `root.shell`: commands over RPC.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use ipc::jobs::{self, Event, JobSpec, Position, Program, Request, Stdin};
 
 use crate::capnweb::{Error, Fields, FromValue, Value};
-use crate::jobs::{Follower, exit_code, signal_number};
+use crate::jobs::{Follower, exit_code, signal_number, timeout};
 use crate::rpc::Peer;
 
 const DEFAULT_TIMEOUT_MS: f64 = 320_000.0;
-/// About thirty years. Anything longer, `Infinity` too, is no timeout.
-const MAX_TIMEOUT_MS: f64 = 1e12;
 
 pub async fn exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     let id: Option<String> = options.take("id")?;
@@ -27,8 +23,7 @@ pub async fn exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
         cwd: options.take("cwd")?,
         env,
         stdin: options.take::<Option<Bytes>>("stdin")?.map_or(Stdin::Null, Stdin::Bytes),
-        timeout: (timeout_ms > 0.0 && timeout_ms < MAX_TIMEOUT_MS)
-            .then(|| Duration::from_secs_f64(timeout_ms / 1000.0)),
+        timeout: timeout(timeout_ms),
         ..JobSpec::new(id.clone(), Program::Shell(options.take("source")?))
     };
     let follower = peer.daemon().jobs.start(spec).await;

@@ -3,33 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::anyhow;
 use axum::body::Body;
-use axum::http::header::{
-    AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION,
-    UPGRADE,
-};
-use axum::http::uri::Scheme;
+use axum::http::header::CONNECTION;
 use axum::http::{Request, StatusCode, Uri};
 use axum::response::Response;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
-use rustls::{ClientConfig, RootCertStore};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
-use tokio_tungstenite::tungstenite::handshake::client::generate_key;
-use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
-use tokio_tungstenite::tungstenite::protocol::Role;
 
-use super::{header, text};
+use super::dial::{self, Client};
+use super::text;
 use crate::daemon::Daemon;
-use crate::rpc::{self, Socket};
+use crate::rpc;
 
-type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Body>;
-
-/// The silence after which TCP checks on a peer, and the time between checks.
-pub const KEEPALIVE: Duration = Duration::from_secs(15);
 const MAX_BODY_BYTES: usize = 64 << 10;
 const DEFAULT_PATIENCE_MS: f64 = 30_000.0;
 const MAX_PATIENCE_MS: f64 = 86_400_000.0;
@@ -67,9 +53,15 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
     let answer = super::json(format!("{}\n", json!({"ok": true, "ws": target.ws})));
     tokio::spawn(async move {
         let Target { api, ws, .. } = target;
-        let dial = timeout(ATTEMPT_TIMEOUT, dial(client, api, daemon.config.secret.as_deref()));
+        let request = dial::request(api, daemon.config.secret.as_deref());
+        let dial = timeout(ATTEMPT_TIMEOUT, dial::websocket(&client, request));
         let dialled = tokio::select! {
-            dialled = dial => dialled.unwrap_or_else(|_| Err(unanswered("in time"))),
+            dialled = dial => match dialled {
+                Ok(Ok(Err(answer))) => Err(anyhow!("the upgrade was answered with {}", answer.status())),
+                Ok(Ok(Ok(socket))) => Ok(socket),
+                Ok(Err(error)) => Err(error),
+                Err(_) => Err(unanswered("in time")),
+            },
             _ = &mut replaced => Err(unanswered("before the next /connect")),
         };
         match dialled {
@@ -118,11 +110,12 @@ impl Target {
 
     async fn wait_until_healthy(&self) -> anyhow::Result<Client> {
         let deadline = Instant::now() + self.patience;
-        let client = client(self.health.scheme() == Some(&Scheme::HTTPS))?;
+        let client = dial::client(&self.health)?;
         let mut failure = None;
         loop {
             let start = Instant::now();
-            let probe = client.get(self.health.clone());
+            let probe = Request::get(&self.health).header(CONNECTION, "close");
+            let probe = client.request(probe.body(Body::empty())?);
             match timeout_at(deadline.min(start + ATTEMPT_TIMEOUT), probe).await {
                 Ok(Ok(answer)) if answer.status().is_success() => return Ok(client),
                 Ok(Ok(answer)) => failure = Some(anyhow!("status {}", answer.status())),
@@ -135,45 +128,4 @@ impl Target {
             }
         }
     }
-}
-
-/// Reading the system's certificates takes time and memory, so only TLS pays for it.
-fn client(with_roots: bool) -> anyhow::Result<Client> {
-    let (tls, provider) = (HttpsConnectorBuilder::new(), rustls::crypto::ring::default_provider());
-    let tls = if with_roots {
-        tls.with_provider_and_native_roots(provider).context("cannot load CA certificates")?
-    } else {
-        let config = ClientConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(RootCertStore::empty());
-        tls.with_tls_config(config.with_no_client_auth())
-    };
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_keepalive(Some(KEEPALIVE));
-    tcp.set_keepalive_interval(Some(KEEPALIVE));
-    // Shorter than an attempt, so that the log tells this stage from the next.
-    tcp.set_connect_timeout(Some(ATTEMPT_TIMEOUT * 4 / 5));
-    let connector = tls.https_or_http().enable_http1().wrap_connector(tcp);
-    let mut builder = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
-    Ok(builder.pool_max_idle_per_host(0).http1_title_case_headers(true).build(connector))
-}
-
-async fn dial(client: Client, api: Uri, secret: Option<&str>) -> anyhow::Result<Socket> {
-    let key = generate_key();
-    let mut request = Request::get(api)
-        .header(CONNECTION, "Upgrade")
-        .header(UPGRADE, "websocket")
-        .header(SEC_WEBSOCKET_VERSION, "13")
-        .header(SEC_WEBSOCKET_KEY, &key);
-    if let Some(secret) = secret {
-        request = request.header(AUTHORIZATION, format!("Bearer {secret}"));
-    }
-    let answer = client.request(request.body(Body::empty())?).await?;
-    let status = answer.status();
-    ensure!(status == StatusCode::SWITCHING_PROTOCOLS, "the upgrade was answered with {status}");
-    let accept = header(answer.headers(), SEC_WEBSOCKET_ACCEPT);
-    ensure!(accept == derive_accept_key(key.as_bytes()), "the upgrade's answer has the wrong key");
-    Ok(rpc::open(hyper::upgrade::on(answer).await?, Role::Client).await)
 }

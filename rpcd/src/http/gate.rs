@@ -12,6 +12,7 @@ use ipc::config::RpcdConfig;
 use subtle::ConstantTimeEq;
 
 use super::{header, owner, text, upgrade};
+use crate::api::{self, Code, Problem};
 
 pub enum Admission {
     /// Anyone may ask this.
@@ -41,24 +42,25 @@ impl Gate {
         if request.uri().path() == "/health" && !upgrading {
             return Ok(Admission::Public);
         }
+        let refuse = |code: Code, message: String| match api::owns(request.uri().path()) {
+            true => Problem::new(code, message).into_response(),
+            false => text(code.status(), message),
+        };
+        let challenge = [(WWW_AUTHENTICATE, "Bearer")];
         let refusal = match &config.secret {
             Some(secret) if has_token(headers, secret) => return Ok(Admission::Trusted),
             Some(_) if upgrading => {
-                let headers = [(WWW_AUTHENTICATE, "Bearer"), (CONNECTION, "close")];
-                (StatusCode::UNAUTHORIZED, headers).into_response()
+                (StatusCode::UNAUTHORIZED, challenge, [(CONNECTION, "close")]).into_response()
             }
             Some(_) => {
-                let answer = text(StatusCode::UNAUTHORIZED, "unauthorized");
-                ([(WWW_AUTHENTICATE, "Bearer")], answer).into_response()
+                (challenge, refuse(Code::Unauthorized, "unauthorized".to_owned())).into_response()
             }
             None => match self.check_without_secret(config, headers) {
                 Ok(()) => return Ok(Admission::Trusted),
-                Err(cause) => text(
-                    StatusCode::FORBIDDEN,
-                    format_args!(
-                        "forbidden: {cause}; set RPC_CLIENT_SECRET and send it as a token"
-                    ),
-                ),
+                Err(cause) => {
+                    let advice = "set RPC_CLIENT_SECRET and send it as a token";
+                    refuse(Code::Forbidden, format!("forbidden: {cause}; {advice}"))
+                }
             },
         };
         Err(Box::new(refusal))

@@ -57,7 +57,12 @@ pub async fn info(daemon: &Daemon) -> Response {
     }
     let status = daemon.status.lock();
     let workers = status.workers.iter().map(|worker| {
-        let facts = json!({"pid": worker.pid, "uid": worker.uid, "restarts": worker.restarts});
+        let facts = json!({
+            "pid": worker.pid,
+            "uid": worker.uid,
+            "restarts": worker.restarts,
+            "protections": worker.protections,
+        });
         (worker.name.clone(), facts)
     });
     respond(json!({
@@ -69,6 +74,7 @@ pub async fn info(daemon: &Daemon) -> Response {
         "version": env!("CARGO_PKG_VERSION"),
         "fuseActive": config.backend == Backend::Fuse,
         "privsep": status.privsep,
+        "commandsConfined": status.commands_confined,
         "workers": workers.collect::<Map<_, _>>(),
     }))
 }

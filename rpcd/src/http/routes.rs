@@ -10,10 +10,10 @@ use axum::response::{IntoResponse, Response};
 
 use super::{connect, json, metrics, reports, text, upgrade};
 use crate::daemon::Daemon;
-use crate::rpc;
+use crate::{api, rpc};
 
 pub fn router(daemon: Arc<Daemon>) -> Router {
-    Router::new().fallback(route).with_state(daemon)
+    api::router().fallback(route).with_state(daemon)
 }
 
 async fn route(State(daemon): State<Arc<Daemon>>, request: Request) -> Response {
@@ -24,6 +24,9 @@ async fn route(State(daemon): State<Arc<Daemon>>, request: Request) -> Response 
             Ok(upgrade::accept(request, serve))
         }
         "/api" => Ok(text(StatusCode::BAD_REQUEST, "/api requires a websocket upgrade")),
+        path if api::owns(path) => {
+            Ok(api::Problem::new(api::Code::NotFound, "no such route").into_response())
+        }
         _ if upgrade::is_websocket(headers) => Ok(text(StatusCode::NOT_FOUND, "not found")),
         "/connect" | "/__computerd/checkpoint" if method != Method::POST => Ok(not_allowed("POST")),
         "/connect" => Ok(connect::connect(daemon, request.into_body()).await),

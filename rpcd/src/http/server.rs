@@ -15,9 +15,8 @@ use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::AbortHandle;
 
-use super::connect::KEEPALIVE;
 use super::gate::{Admission, Gate};
-use super::routes;
+use super::{KEEPALIVE, routes};
 use crate::daemon::Daemon;
 
 /// Connections that have made no authorised request. One more closes the oldest.

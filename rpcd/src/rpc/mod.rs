@@ -4,7 +4,7 @@ mod peer;
 mod socket;
 
 pub use peer::{Peer, Writer};
-pub use socket::{Socket, open, serve};
+pub use socket::{Socket, close, open, serve};
 
 use crate::capnweb::{Error, Fields, FromValue, Value};
 use crate::{shell, sync};

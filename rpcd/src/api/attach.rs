@@ -1,0 +1,187 @@
+//! A job over a WebSocket. Binary messages carry input and output; text messages carry JSON.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, Query, Request, State};
+use axum::response::Response;
+use futures_util::{Sink, SinkExt, StreamExt};
+use ipc::jobs::{self, Event};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
+use utoipa::ToSchema;
+
+use super::jobs::{JobId, JobPath, feed, launch, order, signal_request};
+use super::output::{After, follow};
+use super::{Checked, Code, Exit, Job, Problem, Result, Shared, Stream, TerminalSize, parse_json};
+use crate::daemon::Daemon;
+use crate::http::upgrade;
+use crate::jobs::Follower;
+use crate::rpc::{self, Socket};
+
+/// A text message from the client.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Control {
+    Resize(TerminalSize),
+    Signal { signal: String },
+    CloseStdin,
+}
+
+/// A text message from the daemon.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Notice {
+    /// Comes first.
+    Job(Job),
+    /// Comes last, unless the job is deleted.
+    Exit(Exit),
+    /// A message was refused. If the socket then closes, this is why.
+    Error(Problem),
+}
+
+/// A binary message from the daemon: the stream's number, a big-endian `u64` seq, and the output.
+pub struct OutputFrame<'a> {
+    pub stream: Stream,
+    pub seq: u64,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> OutputFrame<'a> {
+    pub fn parse(message: &'a [u8]) -> Option<Self> {
+        let (&number, rest) = message.split_first()?;
+        let (seq, bytes) = rest.split_first_chunk()?;
+        let stream = [Stream::Stdout, Stream::Stderr].into_iter().find(|s| *s as u8 == number)?;
+        Some(Self { stream, seq: u64::from_be_bytes(*seq), bytes })
+    }
+
+    fn message(&self) -> Message {
+        Message::binary([&[self.stream as u8][..], &self.seq.to_be_bytes(), self.bytes].concat())
+    }
+}
+
+impl Notice {
+    fn message(&self) -> Message {
+        Message::text(serde_json::json!(self).to_string())
+    }
+}
+
+/// Start a job and attach to it
+///
+/// A WebSocket. The first message is a `NewJob`; the rest is as in `/api/jobs/{id}/attach`, except
+/// that the end of the socket closes a stdin that is not a terminal.
+#[utoipa::path(get, path = "/api/exec", responses((status = 101, description = "A WebSocket")))]
+pub async fn exec(State(daemon): Shared, request: Request) -> Result<Response> {
+    require_websocket(&request)?;
+    Ok(upgrade::accept(request, |mut socket| async move {
+        let started = loop {
+            match socket.next().await {
+                Some(Ok(Message::Text(text))) => break parse_json(text.as_bytes()),
+                Some(Ok(Message::Binary(_))) => break Err(Problem::invalid("send the job first")),
+                Some(Ok(Message::Ping(_) | Message::Pong(_))) => {}
+                _ => return,
+            }
+        };
+        match async { launch(&daemon, started?).await }.await {
+            Ok(follower) => {
+                let (id, piped) = (follower.info.id.clone(), !follower.info.terminal);
+                if !relay(&daemon, socket, follower).await && piped {
+                    order(&daemon, jobs::Request::CloseStdin { id }).await.ok();
+                }
+            }
+            Err(problem) => {
+                rpc::close(socket, Some(Notice::Error(problem).message()), CloseCode::Normal, "")
+                    .await;
+            }
+        }
+    }))
+}
+
+/// Attach to a job
+///
+/// A WebSocket. Binary messages to the daemon are stdin. Those from it are one byte (1 for stdout,
+/// 2 for stderr), the seq as 8 bytes, big-endian, and the output. Text messages to the daemon are
+/// `Control`s, and those from it are `Notice`s.
+#[utoipa::path(get, path = "/api/jobs/{id}/attach", params(JobPath, After), responses((status = 101, description = "A WebSocket")))]
+pub async fn attach(
+    State(daemon): Shared,
+    Checked(Path(JobPath { id })): JobId,
+    Checked(Query(query)): Checked<Query<After>>,
+    request: Request,
+) -> Result<Response> {
+    require_websocket(&request)?;
+    let follower = follow(&daemon, id, query.after).await?;
+    Ok(upgrade::accept(request, |socket| async move {
+        relay(&daemon, socket, follower).await;
+    }))
+}
+
+fn require_websocket(request: &Request) -> Result<()> {
+    let wanted = upgrade::is_websocket(request.headers());
+    wanted.then_some(()).ok_or_else(|| Problem::invalid("this route requires a websocket upgrade"))
+}
+
+/// Returns whether the job's events came to their end before the client left.
+async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower) -> bool {
+    let (mut sink, mut messages) = socket.split();
+    let (refusals, refused) = mpsc::channel(1);
+    let id = follower.info.id.clone();
+    let input = async {
+        while let Some(Ok(message)) = messages.next().await {
+            match obey(daemon, &id, message).await {
+                // The exit is on its way, and says all that there is to say.
+                Ok(()) | Err(Problem { code: Code::JobEnded, .. }) => {}
+                Err(problem) => drop(refusals.send(problem).await),
+            }
+        }
+    };
+    let ended = tokio::select! {
+        sent = send_output(&mut sink, follower, refused) => sent.is_ok(),
+        () = input => false,
+    };
+    if let Ok(socket) = sink.reunite(messages) {
+        tokio::spawn(rpc::close(socket, None, CloseCode::Normal, ""));
+    }
+    ended
+}
+
+async fn obey(daemon: &Daemon, id: &str, message: Message) -> Result<()> {
+    let request = match message {
+        Message::Binary(data) => return feed(daemon, id, data).await,
+        Message::Text(text) => match parse_json(text.as_bytes())? {
+            Control::Resize(size) => jobs::Request::Resize { id: id.to_owned(), size: size.into() },
+            Control::Signal { signal } => signal_request(id.to_owned(), &signal)?,
+            Control::CloseStdin => jobs::Request::CloseStdin { id: id.to_owned() },
+        },
+        _ => return Ok(()),
+    };
+    order(daemon, request).await.map(drop)
+}
+
+async fn send_output<S: Sink<Message> + Unpin>(
+    sink: &mut S,
+    mut follower: Follower,
+    mut refused: mpsc::Receiver<Problem>,
+) -> std::result::Result<(), S::Error> {
+    sink.send(Notice::Job(follower.info.clone().into()).message()).await?;
+    loop {
+        let update = tokio::select! {
+            update = follower.next() => update,
+            Some(problem) = refused.recv() => {
+                sink.send(Notice::Error(problem).message()).await?;
+                continue;
+            }
+        };
+        let (stream, seq, bytes) = match update {
+            Ok(Some((seq, Event::Stdout(bytes)))) => (Stream::Stdout, seq, bytes),
+            Ok(Some((seq, Event::Stderr(bytes)))) => (Stream::Stderr, seq, bytes),
+            Ok(Some((_, Event::Exit(exit)))) => {
+                return sink.send(Notice::Exit(exit.into()).message()).await;
+            }
+            Ok(None) => return Ok(()),
+            Err(error) => return sink.send(Notice::Error(error.into()).message()).await,
+        };
+        sink.send(OutputFrame { stream, seq, bytes: &bytes }.message()).await?;
+    }
+}

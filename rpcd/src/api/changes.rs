@@ -1,0 +1,77 @@
+//! A stream of the paths that change.
+
+use axum::extract::{Query, State};
+use axum::http::HeaderMap;
+use axum::response::Response;
+use axum::response::sse::Event;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ipc::AsyncChannel;
+use ipc::workspace::{Changes, Reply, Request};
+use serde::Deserialize;
+use serde_json::json;
+use utoipa::IntoParams;
+
+use super::{Checked, FileKind, Result, Shared, event_stream, resume_after};
+use crate::workspace::{Attempts, Workspace};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct ChangesQuery {
+    /// Resume after this cursor; 0 gives every path. Default: only what changes from now on.
+    after: Option<u64>,
+}
+
+/// Follow changes to files
+///
+/// Server-sent events named `changes`, with `{"cursor":n,"paths":[{"path":…,"kind":…}]}`. `kind` is
+/// null for a deleted path. The first event comes at once and may have no paths. An event's id is
+/// its cursor, and `Last-Event-ID` takes the place of `after`.
+#[utoipa::path(get, path = "/api/changes", params(ChangesQuery), responses(
+    (status = 200, description = "For as long as the client listens", content_type = "text/event-stream"),
+))]
+pub async fn changes(
+    State(daemon): Shared,
+    Checked(Query(query)): Checked<Query<ChangesQuery>>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    let after = resume_after(&headers, query.after)?;
+    let (first, channel): (Changes, _) = daemon.workspace.open(&Request::Watch { after }).await?;
+    let watch = Watch { workspace: daemon.workspace.clone(), channel, cursor: first.cursor };
+    let later =
+        stream::try_unfold(
+            watch,
+            |mut watch| async move { Ok(Some((watch.next().await?, watch))) },
+        );
+    Ok(event_stream(stream::iter([Ok(first)]).chain(later).map_ok(event)))
+}
+
+struct Watch {
+    workspace: Workspace,
+    channel: AsyncChannel,
+    cursor: u64,
+}
+
+impl Watch {
+    async fn next(&mut self) -> Reply<Changes> {
+        let changes: Changes = match self.channel.recv::<Reply<_>>().await {
+            Ok(changes) => changes?,
+            Err(error) => {
+                Attempts::default().again_after(error)?;
+                let again = Request::Watch { after: Some(self.cursor) };
+                let (changes, channel) = self.workspace.open(&again).await?;
+                self.channel = channel;
+                changes
+            }
+        };
+        self.cursor = changes.cursor;
+        Ok(changes)
+    }
+}
+
+fn event(changes: Changes) -> Event {
+    let paths = changes.paths.into_iter();
+    let paths = paths.map(|path| json!({"path": path.path, "kind": path.kind.map(FileKind::from)}));
+    let data = json!({"cursor": changes.cursor, "paths": paths.collect::<Vec<_>>()});
+    Event::default().id(changes.cursor.to_string()).event("changes").data(data.to_string())
+}

@@ -1,0 +1,195 @@
+//! Starting jobs, and acting on them.
+
+use std::path::Path as FilePath;
+
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use axum::http::header::LOCATION;
+use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
+use ipc::jobs::{self, Info, JobSpec, Program, Request, Stdin};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use utoipa::IntoParams;
+
+use super::{
+    Binary, Checked, Follow, Job, JobList, NewJob, Problem, Result, Shared, SignalRequest,
+    TerminalSize, output, read_json,
+};
+use crate::daemon::Daemon;
+use crate::jobs::{Follower, signal_number, timeout};
+
+const STDIN_PIECE_BYTES: usize = 256 << 10;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct JobPath {
+    /// The job's id.
+    pub id: String,
+}
+
+pub type JobId = Checked<Path<JobPath>>;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct StartQuery {
+    /// Answer with the job's events or output, from their start to its end.
+    follow: Option<Follow>,
+}
+
+/// Start a job
+///
+/// A command that cannot start is a job too, which ends at once with the reason on stderr.
+#[utoipa::path(post, path = "/api/jobs", params(StartQuery), request_body = NewJob, responses(
+    (status = 201, description = "The job, or what `follow` asks for", content(
+        (Job = "application/json"),
+        (String = "text/event-stream"),
+        (Binary = "application/octet-stream"),
+    )),
+))]
+pub async fn start(
+    State(daemon): Shared,
+    Checked(Query(query)): Checked<Query<StartQuery>>,
+    body: Body,
+) -> Result<Response> {
+    let follower = launch(&daemon, read_json(body).await?).await?;
+    let location = [(LOCATION, job_path(&follower.info.id))];
+    let answer = match query.follow {
+        None => Json(Job::from(follower.info)).into_response(),
+        Some(Follow::Events) => output::events_of(follower),
+        Some(Follow::Output) => output::output_of(follower, None),
+    };
+    Ok((StatusCode::CREATED, location, answer).into_response())
+}
+
+/// Where a job is in the API.
+pub fn job_path(id: &str) -> String {
+    const RESERVED: &percent_encoding::AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+    format!("/api/jobs/{}", utf8_percent_encode(id, RESERVED))
+}
+
+pub async fn launch(daemon: &Daemon, job: NewJob) -> Result<Follower> {
+    let program = match (job.argv, job.source) {
+        (Some(argv), None) if !argv.is_empty() => Program::Argv(argv),
+        (None, Some(source)) => Program::Shell(source),
+        _ => return Err(Problem::invalid("give either 'source' or an 'argv' that is not empty")),
+    };
+    // Short, since people type it.
+    let id = job.id.unwrap_or_else(|| hex::encode(&uuid::Uuid::new_v4().as_bytes()[10..]));
+    let workspace = FilePath::new(&daemon.config.mount_point);
+    let spec = JobSpec {
+        cwd: job.cwd.map(|cwd| workspace.join(cwd).to_string_lossy().into_owned()),
+        env: job.env.into_iter().collect(),
+        stdin: match job.terminal {
+            Some(size) => Stdin::Terminal(size.into()),
+            None if job.stdin => Stdin::Pipe,
+            None => Stdin::Null,
+        },
+        timeout: job.timeout_ms.and_then(|ms| timeout(ms.get() as f64)),
+        limits: jobs::Limits {
+            memory_bytes: job.limits.memory_bytes,
+            processes: job.limits.processes,
+            cpu_weight: job.limits.cpu_weight,
+        },
+        ..JobSpec::new(id, program)
+    };
+    Ok(daemon.jobs.start(spec).await?)
+}
+
+/// List jobs
+///
+/// Those of every interface. An ended job is kept for five minutes.
+#[utoipa::path(get, path = "/api/jobs", responses((status = 200, description = "The jobs", body = JobList)))]
+pub async fn list(State(daemon): Shared) -> Result<Json<JobList>> {
+    let mut jobs = daemon.jobs.list().await?;
+    jobs.sort_by_key(|info| info.started_at);
+    Ok(Json(JobList { jobs: jobs.into_iter().map(Job::from).collect() }))
+}
+
+/// Inspect a job
+#[utoipa::path(get, path = "/api/jobs/{id}", params(JobPath), responses((status = 200, description = "The job", body = Job)))]
+pub async fn inspect(
+    State(daemon): Shared,
+    Checked(Path(JobPath { id })): JobId,
+) -> Result<Json<Job>> {
+    Ok(Json(daemon.jobs.ask::<Info>(&Request::Inspect { id }).await?.into()))
+}
+
+/// Kill a job and forget it
+#[utoipa::path(delete, path = "/api/jobs/{id}", params(JobPath), responses((status = 204, description = "It is gone, or never was")))]
+pub async fn dispose(
+    State(daemon): Shared,
+    Checked(Path(JobPath { id })): JobId,
+) -> Result<StatusCode> {
+    order(&daemon, Request::Dispose { id }).await
+}
+
+/// Signal every process of a job
+#[utoipa::path(post, path = "/api/jobs/{id}/signal", params(JobPath), request_body = SignalRequest, responses((status = 204, description = "Sent, or the job has ended")))]
+pub async fn signal(
+    State(daemon): Shared,
+    Checked(Path(JobPath { id })): JobId,
+    body: Body,
+) -> Result<StatusCode> {
+    order(&daemon, signal_request(id, &read_json::<SignalRequest>(body).await?.signal)?).await
+}
+
+pub fn signal_request(id: String, name: &str) -> Result<Request> {
+    let unknown = || Problem::invalid(format_args!("'{name:.40}' is not a signal"));
+    Ok(Request::Signal { id, signal: signal_number(name).ok_or_else(unknown)?, after_end: false })
+}
+
+/// Write to a job's stdin
+///
+/// The body is streamed. The answer comes when the job's input has taken all of it.
+#[utoipa::path(post, path = "/api/jobs/{id}/stdin", params(JobPath), request_body(content = Option<Binary>, content_type = "application/octet-stream"), responses((status = 204, description = "Written")))]
+pub async fn write_stdin(
+    State(daemon): Shared,
+    Checked(Path(JobPath { id })): JobId,
+    body: Body,
+) -> Result<StatusCode> {
+    // An empty write gives an empty body the same errors as any other.
+    order(&daemon, Request::Write { id: id.clone(), data: Bytes::new() }).await?;
+    let mut body = body.into_data_stream();
+    while let Some(data) = body.next().await {
+        feed(&daemon, &id, data.map_err(Problem::invalid)?).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn feed(daemon: &Daemon, id: &str, data: Bytes) -> Result<()> {
+    for piece in data.chunks(STDIN_PIECE_BYTES) {
+        order(daemon, Request::Write { id: id.to_owned(), data: data.slice_ref(piece) }).await?;
+    }
+    Ok(())
+}
+
+/// Close a job's stdin
+///
+/// A terminal gets its end-of-file character, and stays open.
+#[utoipa::path(delete, path = "/api/jobs/{id}/stdin", params(JobPath), responses((status = 204, description = "Closed")))]
+pub async fn close_stdin(
+    State(daemon): Shared,
+    Checked(Path(JobPath { id })): JobId,
+) -> Result<StatusCode> {
+    order(&daemon, Request::CloseStdin { id }).await
+}
+
+/// Resize a job's terminal
+#[utoipa::path(put, path = "/api/jobs/{id}/terminal", params(JobPath), request_body = TerminalSize, responses((status = 204, description = "Resized")))]
+pub async fn resize(
+    State(daemon): Shared,
+    Checked(Path(JobPath { id })): JobId,
+    body: Body,
+) -> Result<StatusCode> {
+    order(&daemon, Request::Resize { id, size: read_json::<TerminalSize>(body).await?.into() })
+        .await
+}
+
+pub async fn order(daemon: &Daemon, request: Request) -> Result<StatusCode> {
+    daemon.jobs.ask::<()>(&request).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
