@@ -1,5 +1,12 @@
 //! One binary: the daemon, its workers, and the commands that talk to it.
 
+mod client;
+mod cp;
+mod exec;
+mod ps;
+mod relay;
+mod terminal;
+
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -27,6 +34,16 @@ A flag wins over its variable, and an empty variable counts as unset. Two settin
 #[derive(Parser)]
 #[command(name = "computerd")]
 enum Command {
+    /// Run a command in the workspace, passing on its input, output, signals and exit status
+    Exec(Box<exec::Exec>),
+    /// Join a job, from the start of its log
+    Attach(exec::Attach),
+    /// List jobs
+    Ps(ps::Ps),
+    /// Signal every process of a job
+    Kill(ps::Kill),
+    /// Copy a file or a directory into or out of the workspace
+    Cp(cp::Cp),
     /// Try the settings, users, FUSE and kernel features without starting the daemon
     Check(Box<Settings>),
 }
@@ -34,6 +51,11 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Exec(exec) => Ok(exec.run()),
+            Self::Attach(attach) => Ok(attach.run()),
+            Self::Ps(ps) => ps.run(),
+            Self::Kill(kill) => kill.run(),
+            Self::Cp(cp) => cp.run(),
             Self::Check(settings) => Ok(supervisor::check::run(&settings)),
         }
     }

@@ -1,0 +1,175 @@
+//! `computerd exec` and `computerd attach`.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::Args;
+use futures_util::SinkExt;
+use rpcd::api::{Job, Limits, NewJob, job_path};
+use tokio_tungstenite::tungstenite::Message;
+
+use crate::client::{Target, read_json};
+use crate::relay::{Relay, Signals};
+use crate::terminal;
+
+/// As with `docker exec`, so that it is not taken for the command's own status.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(Args)]
+pub struct Exec {
+    /// Give the command a terminal. Ctrl-P Ctrl-Q detaches from it
+    #[arg(short, long)]
+    tty: bool,
+
+    /// Print the job's id and leave it running
+    #[arg(short, long)]
+    detach: bool,
+
+    /// With --detach, keep stdin open for a later attach
+    #[arg(short, long)]
+    interactive: bool,
+
+    /// The job's id [default: a random one]
+    #[arg(long)]
+    id: Option<String>,
+
+    /// The directory to run in: absolute, or relative to the workspace
+    #[arg(short = 'w', long, visible_alias = "workdir", value_name = "DIR")]
+    cwd: Option<String>,
+
+    /// Set a variable. A name alone passes on this process's value
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+
+    /// End the command after this long, as in 90, 1.5s, 500ms, 10m or 2h
+    #[arg(long, value_name = "TIME", value_parser = milliseconds)]
+    timeout: Option<u64>,
+
+    /// Limit its memory, as in 512m or 2g
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    memory: Option<u64>,
+
+    /// Limit its processes and threads
+    #[arg(long, value_name = "COUNT")]
+    processes: Option<u64>,
+
+    /// Its share of the CPU, from 1 to 10000; other jobs have 100
+    #[arg(long, value_name = "WEIGHT")]
+    cpu_weight: Option<u64>,
+
+    /// A program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
+pub struct Attach {
+    /// Only watch: pass on no input
+    #[arg(long)]
+    no_stdin: bool,
+
+    /// The job's id
+    id: String,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Exec {
+    pub fn run(self) -> ExitCode {
+        finish(async {
+            let (client, job) = (self.target.client()?, self.job());
+            if self.detach {
+                let job: Job = read_json(client.post("/api/jobs", &job).await?).await?;
+                println!("{}", job.id);
+                return Ok(ExitCode::SUCCESS);
+            }
+            let mut socket = client.websocket("/api/exec").await?;
+            let signals = Signals::catch()?;
+            socket.send(Message::text(serde_json::to_string(&job)?)).await?;
+            Relay { client, signals, started_here: true, pass_stdin: true }.run(socket).await
+        })
+    }
+
+    fn job(&self) -> NewJob {
+        let term = (self.tty && std::io::stdin().is_terminal()).then_some("TERM");
+        let env = term.into_iter().chain(self.env.iter().map(String::as_str));
+        let env = env.filter_map(|setting| match setting.split_once('=') {
+            Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+            None => Some((setting.to_owned(), std::env::var(setting).ok()?)),
+        });
+        NewJob {
+            id: self.id.clone(),
+            argv: Some(self.command.clone()),
+            source: None,
+            cwd: self.cwd.clone(),
+            env: env.collect(),
+            timeout_ms: self.timeout.and_then(std::num::NonZero::new),
+            stdin: self.interactive || !self.detach,
+            terminal: self.tty.then(|| terminal::size().unwrap_or(terminal::DEFAULT_SIZE)),
+            limits: Limits {
+                memory_bytes: self.memory,
+                processes: self.processes,
+                cpu_weight: self.cpu_weight,
+            },
+        }
+    }
+}
+
+impl Attach {
+    pub fn run(self) -> ExitCode {
+        finish(async {
+            let client = self.target.client()?;
+            let socket = client.websocket(&format!("{}/attach", job_path(&self.id))).await;
+            let socket = socket.with_context(|| self.id.clone())?;
+            let (signals, pass_stdin) = (Signals::catch()?, !self.no_stdin);
+            Relay { client, signals, started_here: false, pass_stdin }.run(socket).await
+        })
+    }
+}
+
+fn finish(work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
+    rpcd::block_on(work).unwrap_or_else(|error| {
+        eprintln!("computerd: {error:#}");
+        OWN_FAILURE.into()
+    })
+}
+
+fn milliseconds(text: &str) -> Result<u64, &'static str> {
+    let units = [("", 1e3), ("ms", 1.0), ("s", 1e3), ("m", 6e4), ("h", 3.6e6)];
+    quantity(text, &units).ok_or("must be a time such as 90, 1.5s, 500ms, 10m or 2h")
+}
+
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    let units = ["", "k", "m", "g", "t"].into_iter().zip(0..).map(|(u, n)| (u, 1024f64.powi(n)));
+    let text = text.trim().trim_end_matches(['b', 'B']).trim_end_matches('i');
+    quantity(text, &units.collect::<Vec<_>>()).ok_or("must be a size such as 512m or 2g")
+}
+
+fn quantity(text: &str, units: &[(&str, f64)]) -> Option<u64> {
+    let number = text.trim().trim_end_matches(char::is_alphabetic);
+    let unit = &text.trim()[number.len()..];
+    let (_, scale) = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit))?;
+    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+    Some((number * scale).ceil() as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_times_and_sizes_as_people_write_them() {
+        let times = ["90", "1.5s", "500ms", "10 M", "0.0001"].map(milliseconds);
+        assert_eq!(times, [90_000, 1500, 500, 600_000, 1].map(Ok));
+        let sizes = ["4096", "512m", "2GiB", "1.5KB"].map(bytes);
+        assert_eq!(sizes, [4096, 512 << 20, 2 << 30, 1536].map(Ok));
+        assert!(
+            ["", "-1", "1x", "inf"].iter().all(|bad| milliseconds(bad).or(bytes(bad)).is_err())
+        );
+    }
+}

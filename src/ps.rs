@@ -1,0 +1,114 @@
+//! `computerd ps` and `computerd kill`.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
+
+use clap::Args;
+use indicatif::HumanBytes;
+use rpcd::api::{Job, JobList, JobState, Reason, SignalRequest, job_path};
+
+use crate::client::{Target, printable};
+
+#[derive(Args)]
+pub struct Ps {
+    /// Also show jobs that ended in the last five minutes
+    #[arg(short, long)]
+    all: bool,
+
+    /// Print only ids
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
+pub struct Kill {
+    /// The signal, such as INT or KILL
+    #[arg(short, long, default_value = "TERM")]
+    signal: String,
+
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Ps {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let mut list: JobList = rpcd::block_on(self.target.client()?.get("/api/jobs"))?;
+        list.jobs.retain(|job| self.all || job.state == JobState::Running);
+        let text = match self {
+            Self { json: true, .. } => serde_json::to_string_pretty(&list)? + "\n",
+            Self { quiet: true, .. } => list.jobs.iter().map(|j| printable(&j.id) + "\n").collect(),
+            _ => table(&list.jobs),
+        };
+        match std::io::stdout().write_all(text.as_bytes()) {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(ExitCode::SUCCESS),
+        }
+    }
+}
+
+fn table(jobs: &[Job]) -> String {
+    let heading = ["ID", "PID", "STATUS", "TIME", "CPU", "MEMORY", "COMMAND"].map(str::to_owned);
+    let rows: Vec<_> = std::iter::once(heading).chain(jobs.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [_; 7] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; 7]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+fn row(job: &Job) -> [String; 7] {
+    let seconds = |ms: u64| format!("{:.1}s", ms as f64 / 1000.0);
+    let [status, time, cpu, memory] = match &job.exit {
+        None => {
+            let age = (UNIX_EPOCH + Duration::from_millis(job.started_at_ms)).elapsed();
+            let age = seconds(age.unwrap_or_default().as_millis() as u64);
+            ["running".to_owned(), age, "-".to_owned(), "-".to_owned()]
+        }
+        Some(exit) => {
+            let status = match exit.reason {
+                Reason::Exit => format!("exit {}", exit.code.unwrap_or_default()),
+                Reason::Signal => exit.signal.clone().unwrap_or_default(),
+                Reason::Timeout => "timed out".to_owned(),
+                Reason::Memory => "out of memory".to_owned(),
+                Reason::NotStarted => "not started".to_owned(),
+                Reason::Lost => "lost".to_owned(),
+            };
+            let memory = HumanBytes(exit.peak_memory_bytes).to_string();
+            [status, seconds(exit.wall_ms), seconds(exit.cpu_ms), memory]
+        }
+    };
+    let command = job.argv.as_ref().map(|argv| argv.join(" ")).or_else(|| job.source.clone());
+    let command = format!("{:.60}", printable(&command.unwrap_or_default()));
+    let pid = job.pid.map_or_else(|| "-".to_owned(), |pid| pid.to_string());
+    [printable(&job.id), pid, status, time, cpu, memory, command]
+}
+
+impl Kill {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let (client, request) = (self.target.client()?, SignalRequest { signal: self.signal });
+        rpcd::block_on(async {
+            let mut status = ExitCode::SUCCESS;
+            for id in &self.ids {
+                if let Err(error) = client.post(&format!("{}/signal", job_path(id)), &request).await
+                {
+                    eprintln!("computerd: {id}: {error:#}");
+                    status = ExitCode::FAILURE;
+                }
+            }
+            Ok(status)
+        })
+    }
+}
