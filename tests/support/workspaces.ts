@@ -21,6 +21,43 @@ export async function mountAt(dir: string, source: string): Promise<void> {
   await sh(`mount ${source} ${quote(dir)}`);
 }
 
+/** Puts the tree on a kind of filesystem. `content` is shell source that fills it, for an overlay in the lower layer. */
+const FILESYSTEMS: Record<string, (daemon: Daemon, content: string) => Promise<unknown>> = {
+  async disk(daemon, content) {
+    daemon.makeTree();
+    await daemon.sh(content);
+  },
+  async tmpfs(daemon, content) {
+    await mountAt(daemon.mount, "-t tmpfs -o mode=755 none");
+    await FILESYSTEMS.disk(daemon, content);
+  },
+  async overlayfs(daemon, content) {
+    // The temporary directory may itself be an overlay, which cannot hold an upper layer.
+    const [layers, merged] = [join(daemon.dir, "layers"), join(daemon.dir, "merged")];
+    await mountAt(layers, "-t tmpfs -o mode=755 none");
+    await sh("mkdir lower upper work", { cwd: layers });
+    daemon.mount = join(layers, "lower/workspace");
+    await FILESYSTEMS.disk(daemon, content);
+    await mountAt(
+      merged,
+      `-t overlay -o lowerdir=${layers}/lower,upperdir=${layers}/upper,workdir=${layers}/work none`,
+    );
+    daemon.mount = join(merged, "workspace");
+  },
+};
+
+/** Each backend on each filesystem, with and without root. `sampled` marks half of them, which still has every pair. */
+export const SETTINGS = Object.entries(FILESYSTEMS).flatMap(([filesystem, place], i) =>
+  (["fuse", "shim"] as const).flatMap((backend, j) =>
+    [false, true].map((unprivileged, k) => ({
+      name: `${backend} on ${filesystem}, ${unprivileged ? "without" : "as"} root`,
+      sampled: (i + j + k) % 2 === 0,
+      options: { backend, unprivileged },
+      place,
+    })),
+  ),
+);
+
 /** Starts shell source in the workspace as its user, and leaves it running. */
 export async function background(daemon: Daemon, source: string) {
   const [program, ...args] = await daemon.shellCommand(source);

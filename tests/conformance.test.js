@@ -1,0 +1,89 @@
+// pjdfstest and fsx, on the mount and on the plain disk. FSX_OPERATIONS sets the length of fsx's run.
+
+import assert from "node:assert/strict";
+import { writeFileSync } from "node:fs";
+import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Host } from "./support/host.ts";
+import { needs, run, startDaemon, succeeded } from "./support/index.ts";
+import { setting } from "./support/random.ts";
+
+const PJDFSTEST_SETTINGS = `
+[features]
+posix_fallocate = {}
+rename_ctime = {}
+utime_now = {}
+utimensat = {}
+[settings]
+naptime = 0.02
+[dummy_auth]
+entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
+`;
+
+/** The mount is nodev, and mountd cannot make device nodes. */
+const RULED_OUT = /::(block|char)$|^mknod::device_files/;
+
+const FSX_SETTINGS = `
+flen = 1300000
+[weights]
+close_open = 1
+invalidate = 1
+truncate = 2
+fsync = 0.02
+fdatasync = 0.02
+posix_fallocate = 1
+punch_hole = 1
+sendfile = 1
+posix_fadvise = 1
+copy_file_range = 1
+`;
+
+test(
+  "every pjdfstest case that passes on the disk passes on the mount",
+  needs("root", "fuse", "pjdfstest"),
+  async (t) => {
+    const daemon = await startDaemon(t, { backend: "fuse", seed: "chmod 755 ." });
+    writeFileSync(`${daemon.dir}/pjdfstest.toml`, PJDFSTEST_SETTINGS);
+    const resultsIn = async (dir) => {
+      const { stdout } = await run(["pjdfstest", "-c", `${daemon.dir}/pjdfstest.toml`, "-p", dir], { cwd: daemon.tmp });
+      return new Map([...stdout.matchAll(/^(\S+) +(ok$|FAILED\n.*)/gm)].map(([, name, result]) => [name, result]));
+    };
+    const [disk, mount] = await Promise.all([resultsIn(daemon.tmp), resultsIn(daemon.mount)]);
+    const passing = [...disk.keys()].filter((name) => disk.get(name) === "ok");
+    assert(passing.length > 300, `only ${passing.length} cases pass on the disk`);
+    const failing = passing.filter((name) => mount.get(name) !== "ok");
+    t.diagnostic(
+      `${passing.length} pass on the disk; of those, these fail on the mount: ${failing.join(" ") || "none"}`,
+    );
+    assert.deepEqual(
+      failing.filter((name) => !RULED_OUT.test(name)).map((name) => `${name}: ${mount.get(name)}`),
+      [],
+    );
+  },
+);
+
+test("fsx runs clean while a host pulls its file", needs("fuse", "fsx"), async (t) => {
+  const daemon = await startDaemon(t, { backend: "fuse" });
+  const host = new Host(t, daemon);
+  writeFileSync(`${daemon.dir}/fsx.toml`, FSX_SETTINGS);
+  const operations = setting("FSX_OPERATIONS", 10_000);
+  const fsx = async (dir) => {
+    const options = [
+      "-f",
+      `${daemon.dir}/fsx.toml`,
+      "-N",
+      `${operations}`,
+      "-S",
+      `${setting("SEED", 1)}`,
+      "-P",
+      daemon.tmp,
+    ];
+    const output = await run(["fsx", ...options, `${dir}/exercised`], { timeoutMs: 300_000 + 20 * operations });
+    assert.match(succeeded("fsx", output), /A-OK/);
+  };
+  const exercised = Promise.all([fsx(daemon.tmp), fsx(daemon.mount)]).then(() => true);
+  while (!(await Promise.race([exercised, sleep(operations / 50)]))) await host.pull();
+  await host.pull();
+  await host.assertInSync();
+  await daemon.sh('cmp exercised "$TMPDIR/exercised"', { root: true });
+});
