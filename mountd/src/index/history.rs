@@ -48,6 +48,12 @@ impl History {
 }
 
 impl Row {
+    /// For a path that only a host's delete has named. With rev 0 it is in no window.
+    pub fn never_used(path: &str) -> Self {
+        let (stamp, history) = Default::default();
+        let version = Version::Deleted { last: None };
+        Self { id: 0, path: path.into(), rev: 0, origin: 0, version, mtime_ms: 0, stamp, history }
+    }
     pub fn as_known(&self) -> Known {
         let (summary, pushed) = (self.version.summary(), self.origin != 0);
         Known { rev: self.rev, summary, mtime_ms: self.mtime_ms, pushed }
@@ -131,7 +137,9 @@ impl Index {
             return Ok(row);
         }
         let old = row.as_known();
-        if old.pushed || old.rev <= self.ledger.delivered_rev {
+        if old.rev == 0 {
+            row.history.known.clear();
+        } else if old.pushed || old.rev <= self.ledger.delivered_rev {
             row.history.known = vec![old];
         } else if old.rev <= self.ledger.offered_rev {
             row.history.remember(old);

@@ -3,6 +3,7 @@
 mod history;
 mod rows;
 
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -74,6 +75,8 @@ pub struct Index {
 impl Index {
     /// Opens the index, or makes an empty one.
     pub fn open(path: &Path) -> Result<Self> {
+        // It names every file, and may be in a shared directory. SQLite gives its log the same mode.
+        std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
         // A mountd that was killed can keep its file locks for as long as the kernel waits for
         // its successor. The supervisor sees to it that only one runs.
         let db = Connection::open_with_flags_and_vfs(path, OpenFlags::default(), "unix-none")?;

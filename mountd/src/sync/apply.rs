@@ -258,10 +258,7 @@ impl Applier<'_> {
                 editor.remove(&dir, &name, self)?;
             }
         }
-        let row = match self.index.get(&entry.path)? {
-            Some(row) => row,
-            None => self.index.record_deleted(&entry.path, None, self.intent.origin)?,
-        };
+        let row = self.index.get(&entry.path)?.unwrap_or_else(|| Row::never_used(&entry.path));
         self.note_pushed(entry, row)
     }
 

@@ -222,7 +222,7 @@ impl Workspace {
 
     pub fn read_entry(&self, path: &str) -> Result<Option<Entry>> {
         let row = self.transact(|core| self.settle(core).and_then(|()| core.index.get(path)))?;
-        Ok(row.map(|row| Entry {
+        Ok(row.filter(|row| row.rev > 0).map(|row| Entry {
             rev: row.rev,
             path: self.mount_point.to_wire(path),
             change: row.version.to_change(row.mtime_ms),

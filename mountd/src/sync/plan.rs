@@ -216,17 +216,7 @@ impl<'a> Planner<'a> {
         if self.origin == 0 {
             return Ok(());
         }
-        let mut row = match row {
-            Some(row) => row,
-            None => self.index.record(
-                &entry.path,
-                None,
-                entry.version.clone(),
-                0,
-                Default::default(),
-                self.origin,
-            )?,
-        };
+        let mut row = row.unwrap_or_else(|| Row::never_used(&entry.path));
         row.history.last_push = Some(entry.key());
         // What the host got from here, it can still echo once the path has changed again.
         if row.origin != 0 || !self.index.is_exchanged(&row, self.origin) {
