@@ -3,8 +3,10 @@
 mod client;
 mod cp;
 mod exec;
+mod generate;
 mod ps;
 mod relay;
+mod status;
 mod terminal;
 
 use std::process::ExitCode;
@@ -44,8 +46,15 @@ enum Command {
     Kill(ps::Kill),
     /// Copy a file or a directory into or out of the workspace
     Cp(cp::Cp),
+    /// Show the backend, the workers, their protections, jobs and unsynced changes
+    Status(status::Status),
+    /// Exit 0 if the daemon answers, and 1 if not
+    Health(status::Health),
     /// Try the settings, users, FUSE and kernel features without starting the daemon
     Check(Box<Settings>),
+    /// Generate man pages or shell completions
+    #[command(subcommand)]
+    Generate(generate::Generate),
 }
 
 impl Command {
@@ -56,7 +65,10 @@ impl Command {
             Self::Ps(ps) => ps.run(),
             Self::Kill(kill) => kill.run(),
             Self::Cp(cp) => cp.run(),
+            Self::Status(status) => status.run(),
+            Self::Health(health) => health.run(),
             Self::Check(settings) => Ok(supervisor::check::run(&settings)),
+            Self::Generate(what) => what.run(Cli::command()).map(|()| ExitCode::SUCCESS),
         }
     }
 }

@@ -14,7 +14,7 @@ use sd_notify::NotifyState;
 
 use crate::log::Log;
 use crate::mount::Mount;
-use crate::worker::{BEATS_PER_TIMEOUT, Phase, Spec, Worker};
+use crate::worker::{Phase, Spec, Worker};
 
 // With the unmount, these stay under the ten seconds that container engines allow for a stop.
 const RPCD_STOP_TIME: Duration = Duration::from_millis(500);
@@ -44,6 +44,7 @@ struct Crew<'a> {
     /// What systemd was last told; empty until the daemon is ready.
     summary: String,
     beat_interval: Duration,
+    beats_per_timeout: u32,
     next_beat: Instant,
     stop_signal: Option<Signal>,
 }
@@ -51,7 +52,7 @@ struct Crew<'a> {
 /// Runs until a signal, which it returns, or until the daemon cannot go on.
 pub fn supervise(plan: Plan, signals: &SignalFd, log: &Log) -> anyhow::Result<Signal> {
     let Plan { mount, lifeline, workers, status, heartbeat_timeout, announcement } = plan;
-    let beat_interval = (heartbeat_timeout / BEATS_PER_TIMEOUT)
+    let beat_interval = (heartbeat_timeout / 5)
         .min(sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 3));
     let workers = workers.into_iter().map(|spec| Worker::new(spec, log));
     let mut crew = Crew {
@@ -62,6 +63,7 @@ pub fn supervise(plan: Plan, signals: &SignalFd, log: &Log) -> anyhow::Result<Si
         announcement,
         summary: String::new(),
         beat_interval,
+        beats_per_timeout: heartbeat_timeout.div_duration_f64(beat_interval).round() as u32,
         next_beat: Instant::now() + beat_interval,
         stop_signal: None,
     };
@@ -147,7 +149,7 @@ impl Crew<'_> {
         if self.workers.iter().all(|w| w.phase == Phase::Ready && !w.awaits_answer()) {
             notify(&[NotifyState::Watchdog]);
         }
-        self.workers.iter_mut().for_each(Worker::beat);
+        self.workers.iter_mut().for_each(|worker| worker.beat(self.beats_per_timeout));
     }
 
     fn publish(&mut self) {

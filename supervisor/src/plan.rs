@@ -23,8 +23,8 @@ use crate::worker::Spec;
 use crate::workspace::Workspace;
 use crate::{listen, paths, secret, settings, users};
 
-/// Name resolution, its libraries, certificates, and the socket table that tells who is calling.
-const RPCD_READS: [&str; 11] = [
+/// For the dial-back: name resolution, its libraries, and certificates.
+const RPCD_READS: [&str; 10] = [
     "/etc",
     "/etc/resolv.conf",
     "/run/systemd/resolve",
@@ -35,7 +35,6 @@ const RPCD_READS: [&str; 11] = [
     "/usr/share/ca-certificates",
     "/usr/local/share/ca-certificates",
     "/var/lib/ca-certificates",
-    "/proc",
 ];
 const CERTIFICATE_VARIABLES: [&str; 2] = ["SSL_CERT_FILE", "SSL_CERT_DIR"];
 

@@ -18,10 +18,8 @@ use crate::backoff::{Backoff, CRASH_LOOP_LENGTH};
 use crate::log::{Log, Pipe};
 use crate::process::Process;
 
-/// Beats are counted, not timed, so that a paused machine does not look like a hang.
-pub const BEATS_PER_TIMEOUT: u32 = 5;
 /// Starting may include finishing a large push.
-const BEATS_TO_START: u32 = 6 * BEATS_PER_TIMEOUT;
+const TIMEOUTS_TO_START: u32 = 6;
 const DYING_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// All that it takes to start a worker. None of it ever comes from a worker.
@@ -224,10 +222,13 @@ impl Worker {
         self.life.unanswered_beats > 0
     }
 
-    pub fn beat(&mut self) {
+    /// Beats are counted, not timed, so that a paused machine does not look like a hang.
+    pub fn beat(&mut self, beats_per_timeout: u32) {
         let (limit, offence) = match self.phase {
-            Phase::Ready => (BEATS_PER_TIMEOUT, "stopped answering heartbeats"),
-            Phase::Confining | Phase::Starting => (BEATS_TO_START, "took too long to start"),
+            Phase::Ready => (beats_per_timeout, "stopped answering heartbeats"),
+            Phase::Confining | Phase::Starting => {
+                (TIMEOUTS_TO_START * beats_per_timeout, "took too long to start")
+            }
             _ => return,
         };
         self.life.unanswered_beats += 1;
