@@ -9,6 +9,8 @@ mod relay;
 mod status;
 mod terminal;
 
+mod job;
+
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -55,6 +57,9 @@ enum Command {
     /// Generate man pages or shell completions
     #[command(subcommand)]
     Generate(generate::Generate),
+    /// Make one request of a job daemon, starting it if need be, as daemond's launcher does
+    #[command(mut_args = job::as_flag)]
+    Job(job::Launcher),
 }
 
 impl Command {
@@ -67,6 +72,7 @@ impl Command {
             Self::Cp(cp) => cp.run(),
             Self::Status(status) => status.run(),
             Self::Health(health) => health.run(),
+            Self::Job(launcher) => launcher.run(),
             Self::Check(settings) => Ok(supervisor::check::run(&settings)),
             Self::Generate(what) => what.run(Cli::command()).map(|()| ExitCode::SUCCESS),
         }
@@ -79,7 +85,11 @@ fn main() -> ExitCode {
             Config::Mountd(config) => mountd::run(config, control),
             Config::Execd(config) => execd::run(config, control),
             Config::Rpcd(config) => rpcd::run(config, control),
+            Config::JobRpcd { socket, execd } => rpcd::run_job_socket(socket, execd, control),
         });
+    }
+    if std::env::args_os().next().is_some_and(|title| title == supervisor::job_only::TITLE) {
+        return supervisor::job_only::run();
     }
     // A command is parsed alone, so that the daemon's variables cannot get in its way.
     let first = std::env::args_os().nth(1).and_then(|word| word.into_string().ok());

@@ -9,11 +9,6 @@ use std::time::{Duration, SystemTime};
 use ipc::config::ExecdConfig;
 use ipc::jobs::{Error, Limits, Reply};
 
-/// Below this, no program gets as far as its first instruction.
-const MIN_MEMORY_BYTES: u64 = 1 << 20;
-/// The kernel's `PID_MAX_LIMIT`.
-const MAX_PROCESSES: u64 = 4 << 20;
-
 pub struct Cgroup(PathBuf);
 
 impl Cgroup {
@@ -25,10 +20,15 @@ impl Cgroup {
                 "memory",
                 "memory.max",
                 limits.memory_bytes.or(defaults.memory_bytes),
-                MIN_MEMORY_BYTES..=i64::MAX as u64,
+                Limits::MEMORY_BYTES,
             ),
-            ("process", "pids.max", limits.processes.or(defaults.processes), 1..=MAX_PROCESSES),
-            ("CPU weight", "cpu.weight", limits.cpu_weight.or(defaults.cpu_weight), 1..=10_000),
+            ("process", "pids.max", limits.processes.or(defaults.processes), Limits::PROCESSES),
+            (
+                "CPU weight",
+                "cpu.weight",
+                limits.cpu_weight.or(defaults.cpu_weight),
+                Limits::CPU_WEIGHT,
+            ),
         ];
         let mut wanted = Vec::new();
         for (name, file, value, range) in settings {

@@ -4,10 +4,8 @@
 
 use std::collections::HashSet;
 use std::ffi::CStr;
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use ipc::config::ExecdConfig;
@@ -87,7 +85,7 @@ impl Pool {
 
     pub fn run(mut self) -> anyhow::Result<()> {
         self.control.send(&Report::Ready)?;
-        UnixStream::set_nonblocking(self.control.socket(), true)?;
+        self.control.socket().set_nonblocking(true)?;
         // An order may have been read along with the configuration.
         let mut ready = [true, false, false, false];
         loop {
@@ -185,13 +183,13 @@ impl Pool {
             let serve = || keeper::run(&self.config, &self.roster).map(|()| true);
             self.spares.insert(self.fork(c"computerd-keep", serve)?);
         }
-        if self.witness.is_none() {
+        if let (None, Some(calls)) = (self.witness, &self.config.witness) {
             let execd = getpid();
             self.witness = Some(self.fork(c"computerd-watch", || {
                 identity::use_workspace_files();
                 prctl::set_pdeathsig(Signal::SIGKILL)?;
                 if getppid() == execd {
-                    witness::serve(self.config.witness.clone(), self.config.mount_point.clone());
+                    witness::serve(calls.clone(), self.config.mount_point.clone());
                 }
                 Ok(true)
             })?);
@@ -209,22 +207,9 @@ impl Pool {
     fn fork(&self, name: &CStr, work: impl FnOnce() -> io::Result<bool>) -> io::Result<Pid> {
         let withheld = [self.control.as_fd(), self.reports.as_fd(), self.child_exits.as_fd()];
         sys::fork(&withheld, || {
-            let result = prctl::set_name(name).map_err(io::Error::from).and_then(|()| {
-                release_stdin()?;
-                work()
-            });
+            let result = sys::set_title(name).and_then(|()| work());
             let complete = result.inspect_err(|error| tracing::error!("{name:?}: {error}"));
             i32::from(!complete.unwrap_or(false))
         })
     }
-}
-
-/// Standard input was the control channel, whose closing tells the supervisor of execd's death.
-fn release_stdin() -> io::Result<()> {
-    use std::os::fd::{AsRawFd, IntoRawFd};
-    match File::open("/dev/null")? {
-        null if null.as_raw_fd() == 0 => drop(null.into_raw_fd()),
-        null => nix::unistd::dup2_stdin(null)?,
-    }
-    Ok(())
 }

@@ -34,6 +34,22 @@ pub fn fork(withheld: &[BorrowedFd<'_>], child: impl FnOnce() -> i32) -> io::Res
     unsafe { libc::_exit(code.unwrap_or(101)) }
 }
 
+/// Renames a forked process in `ps`, as far as its parent's title leaves room.
+pub fn set_title(title: &CStr) -> io::Result<()> {
+    unsafe extern "C" {
+        static program_invocation_name: *mut c_char;
+    }
+    // SAFETY: this is `argv[0]`, which is writable, and keeps its length and terminator.
+    unsafe {
+        libc::strncpy(
+            program_invocation_name,
+            title.as_ptr(),
+            libc::strlen(program_invocation_name),
+        )
+    };
+    Ok(nix::sys::prctl::set_name(title)?)
+}
+
 /// Leaves no signal ignored or handled, so that a command needs only its mask cleared.
 pub fn block_and_reset_signals() -> io::Result<()> {
     SigSet::all().thread_block()?;

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,11 @@ pub enum Config {
     Mountd(MountdConfig),
     Execd(ExecdConfig),
     Rpcd(RpcdConfig),
+    /// The rpcd of a daemon that serves nothing but the job socket.
+    JobRpcd {
+        socket: JobSocketConfig,
+        execd: Dialer,
+    },
 }
 
 impl Config {
@@ -22,7 +28,7 @@ impl Config {
         match self {
             Self::Mountd(_) => Role::Mountd,
             Self::Execd(_) => Role::Execd,
-            Self::Rpcd(_) => Role::Rpcd,
+            Self::Rpcd(_) | Self::JobRpcd { .. } => Role::Rpcd,
         }
     }
 }
@@ -104,7 +110,8 @@ pub struct ExecdConfig {
     pub cgroup: Result<PathBuf, String>,
     pub mount_point: PathBuf,
     pub calls: Acceptor,
-    pub witness: Acceptor,
+    /// `None` without a mountd.
+    pub witness: Option<Acceptor>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -124,4 +131,23 @@ pub struct RpcdConfig {
     pub index_path: Option<PathBuf>,
     pub mountd: Dialer,
     pub execd: Dialer,
+    pub job_socket: Option<JobSocketConfig>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobSocketConfig {
+    /// A listening TCP socket. It closes first, so the port is free once `listener` refuses.
+    pub sse_listener: Fd,
+    pub sse_port: u16,
+    /// A listening Unix socket.
+    pub listener: Fd,
+    pub token: String,
+    pub protocol_version: String,
+    /// The supervisor's.
+    pub pid: u32,
+    pub started_at: SystemTime,
+    /// What a relative `cwd` starts from.
+    pub directory: PathBuf,
+    pub max_output_bytes: u64,
+    pub retention: Duration,
 }

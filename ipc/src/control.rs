@@ -23,6 +23,8 @@ pub enum Report {
     Pong,
     /// Starting again cannot help. The daemon prints the reason and exits 1.
     Fatal(String),
+    /// A client said `stop`. Heeded only in a daemon that serves nothing but the job socket.
+    StopRequested,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

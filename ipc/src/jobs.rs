@@ -2,6 +2,7 @@
 //!
 //! Calls are served by keepers, which outlive execd: its death interrupts none of them.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -151,8 +152,15 @@ pub struct Limits {
     pub memory_bytes: Option<u64>,
     /// Threads count too.
     pub processes: Option<u64>,
-    /// 1 to 10,000; other jobs have 100.
+    /// Relative to other jobs with limits, whose weight is 100 unless set.
     pub cpu_weight: Option<u64>,
+}
+
+impl Limits {
+    /// With less, no program gets as far as its first instruction.
+    pub const MEMORY_BYTES: RangeInclusive<u64> = 1 << 20..=i64::MAX as u64;
+    pub const PROCESSES: RangeInclusive<u64> = 1..=4 << 20;
+    pub const CPU_WEIGHT: RangeInclusive<u64> = 1..=10_000;
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

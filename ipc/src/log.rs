@@ -46,6 +46,8 @@ where
 {
     tracing_subscriber::fmt()
         .with_max_level(level.for_tracing())
+        // Reporting a closed stderr would panic, and a keeper may outlive the supervisor.
+        .log_internal_errors(false)
         .event_format(OneLine)
         .with_writer(writer)
         .init();

@@ -107,7 +107,7 @@ fn start(role: Role) -> anyhow::Result<(Config, Channel)> {
 
 /// Closes whatever the program that started the daemon left open.
 #[allow(unsafe_code)]
-fn close_inherited_descriptors() -> io::Result<()> {
+pub fn close_inherited_descriptors() -> io::Result<()> {
     let names = fs::read_dir("/proc/self/fd")?.map(|entry| Ok(entry?.file_name()));
     for name in names.collect::<io::Result<Vec<_>>>()? {
         if let Some(fd @ 3..) = name.to_str().and_then(|name| name.parse::<RawFd>().ok()) {

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod capnweb;
 mod daemon;
+mod daemond;
 mod http;
 mod jobs;
 mod rpc;
@@ -14,8 +15,9 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use ipc::Channel;
-use ipc::config::RpcdConfig;
+use ipc::config::{JobSocketConfig, RpcdConfig};
 use ipc::control::{Order, Report, Status};
+use ipc::link::Dialer;
 
 use crate::daemon::Daemon;
 pub use crate::http::dial;
@@ -26,6 +28,9 @@ pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {
         let listener = std::net::TcpListener::from(config.listener.clone().into_owned()?);
         listener.set_nonblocking(true)?;
         let daemon = Arc::new(Daemon::new(config, listener.local_addr()?.port())?);
+        if let Some(socket) = daemon.config.job_socket.clone() {
+            daemond::start(socket, daemon.jobs.clone(), None)?;
+        }
         let server = http::serve(tokio::net::TcpListener::from_std(listener)?, daemon.clone());
         let mut server = Some(server);
         obey(control, |status| {
@@ -57,4 +62,17 @@ async fn obey(control: Channel, mut on_status: impl FnMut(Status)) -> anyhow::Re
             Order::Stop => return Ok(()),
         }
     }
+}
+
+/// Like [`run`], for a daemon that serves nothing but the job socket.
+pub fn run_job_socket(
+    socket: JobSocketConfig,
+    execd: Dialer,
+    control: Channel,
+) -> anyhow::Result<()> {
+    block_on(async {
+        let supervisor = Channel::new(control.socket().try_clone()?);
+        daemond::start(socket, jobs::Jobs::new(execd)?, Some(supervisor))?;
+        obey(control, drop).await
+    })
 }

@@ -1,8 +1,11 @@
 //! The root process: reads settings, mounts, binds, and keeps the workers running.
 
 mod backoff;
+mod cgroup;
 pub mod check;
 mod crew;
+pub mod job_only;
+pub mod job_socket;
 mod listen;
 mod log;
 mod mount;

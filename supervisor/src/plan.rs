@@ -16,12 +16,13 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use sha2::{Digest, Sha256};
 
 use crate::crew::Plan;
+use crate::job_socket::{self, Tenancy};
 use crate::log::Levels;
-use crate::settings::{Index, Settings};
+use crate::settings::{FuseMount, Index, Settings};
 use crate::users::Users;
 use crate::worker::Spec;
 use crate::workspace::Workspace;
-use crate::{listen, paths, secret, settings, users};
+use crate::{cgroup, listen, paths, secret, settings, users};
 
 /// For the dial-back: name resolution, its libraries, and certificates.
 const RPCD_READS: [&str; 10] = [
@@ -57,6 +58,7 @@ impl Checked {
             ("STATE_DIR", settings.state_dir.as_deref()),
             ("COMPUTERD_DB", index),
             ("RPC_CLIENT_SECRET_FILE", settings.rpc_client_secret_file.as_deref()),
+            ("JOB_SOCKET", settings.jobs.job_socket.as_deref()),
             ("LOG_FILE", settings.log.log_file.as_deref()),
             ("LOG_DIR", settings.log.log_dir.as_deref()),
         ] {
@@ -71,7 +73,10 @@ impl Checked {
 }
 
 /// The [`Workspace`] holds the daemon's locks, and must outlive the plan.
-pub fn prepare(settings: &Settings, checked: Checked) -> anyhow::Result<(Plan, Workspace)> {
+pub fn prepare(
+    settings: &Settings,
+    checked: Checked,
+) -> anyhow::Result<(Plan, (Workspace, Option<Tenancy>))> {
     let Checked { secret, ignore, mount_point } = checked;
     let workspace = Workspace::open(settings, &mount_point)?;
     let users = &workspace.users;
@@ -91,6 +96,14 @@ pub fn prepare(settings: &Settings, checked: Checked) -> anyhow::Result<(Plan, W
     let index_dir = index_path.parent().unwrap_or(&state_dir);
     let index_dir = paths::create_reachable(index_dir).and_then(|()| File::open(index_dir));
     let index_dir = index_dir.with_context(|| format!("COMPUTERD_DB={index_path:?}"))?;
+
+    let default_cwd = match settings.fuse_mount {
+        FuseMount::None => workspace.starting_directory(&home),
+        _ => settings.mount_point.clone().into(),
+    };
+    let job_socket = job_socket::open(&settings.jobs, paths::resolve(&default_cwd));
+    let (tenancy, job_socket) = job_socket.context("JOB_SOCKET")?.unzip();
+    let cgroup = cgroup::prepare(&settings.limits, users.own(Role::Execd))?;
 
     let served = workspace.serve(settings.fuse_mount)?;
     let (users, levels) = (&workspace.users, &settings.log.log_level);
@@ -134,22 +147,22 @@ pub fn prepare(settings: &Settings, checked: Checked) -> anyhow::Result<(Plan, W
 
     let execd = ExecdConfig {
         workspace_user: users.workspace.user.clone(),
-        default_cwd: match served.backend {
-            Backend::None => workspace.starting_directory(&home),
-            _ => settings.mount_point.clone().into(),
-        },
+        default_cwd,
         shell: settings.exec_shell.clone(),
         env: users.command_environment(&home),
-        other_env: Vec::new(),
+        other_env: job_socket
+            .as_ref()
+            .map(|_| job_socket::environment(secret.as_deref()))
+            .unwrap_or_default(),
         log_max_bytes: settings.exec_log_max_bytes,
         jobs_dir,
-        cgroup: Err("no cgroup was delegated to the daemon".to_owned()),
-        default_limits: Default::default(),
+        cgroup,
+        default_limits: settings.limits.limits(),
         lifeline: Some(Fd::new(lifeline_end)),
         open_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
         mount_point,
         calls: execd_calls,
-        witness: witness_calls,
+        witness: Some(witness_calls),
     };
 
     let open_to_all = secret.is_some() || settings.allow_unauthenticated;
@@ -164,6 +177,7 @@ pub fn prepare(settings: &Settings, checked: Checked) -> anyhow::Result<(Plan, W
         index_path: (!discard_index).then_some(index_path),
         mountd: to_mountd,
         execd: to_execd,
+        job_socket,
     };
 
     let plan = Plan {
@@ -182,7 +196,7 @@ pub fn prepare(settings: &Settings, checked: Checked) -> anyhow::Result<(Plan, W
         heartbeat_timeout: Duration::from_millis(settings.heartbeat_timeout_ms),
         announcement,
     };
-    Ok((plan, workspace))
+    Ok((plan, (workspace, tenancy)))
 }
 
 /// Adds what a worker of this kind always gets.

@@ -8,6 +8,8 @@ use anyhow::bail;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Command};
 
+use crate::cgroup::LimitSettings;
+use crate::job_socket::JobSettings;
 use crate::log::{Format, Levels};
 use crate::users::UserSpec;
 
@@ -74,6 +76,12 @@ pub struct Settings {
     /// How much of each command's output is kept for replay
     #[arg(long, env, value_name = "BYTES", default_value = "16777216", value_parser = positive)]
     pub exec_log_max_bytes: u64,
+
+    #[command(flatten)]
+    pub limits: LimitSettings,
+
+    #[command(flatten)]
+    pub jobs: JobSettings,
 
     #[command(flatten)]
     pub log: LogSettings,
@@ -168,6 +176,21 @@ pub fn positive(text: &str) -> Parsed<u64> {
     text.trim().parse().ok().filter(|&number| number > 0).ok_or("must be a positive integer")
 }
 
+pub fn size(text: &str) -> Parsed<u64> {
+    let units = ["", "k", "m", "g", "t"].into_iter().zip(0..).map(|(u, n)| (u, 1024f64.powi(n)));
+    let text = text.trim().trim_end_matches(['b', 'B']).trim_end_matches('i');
+    quantity(text, &units.collect::<Vec<_>>()).ok_or("must be a size such as 512m or 2g")
+}
+
+/// A number and one of `units`, each with its scale.
+pub fn quantity(text: &str, units: &[(&str, f64)]) -> Option<u64> {
+    let number = text.trim().trim_end_matches(char::is_alphabetic);
+    let unit = &text.trim()[number.len()..];
+    let (_, scale) = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit))?;
+    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+    Some((number * scale).ceil() as u64)
+}
+
 fn heartbeat(text: &str) -> Parsed<u64> {
     let allowed = |milliseconds: &u64| (100..=3_600_000).contains(milliseconds);
     text.trim().parse().ok().filter(allowed).ok_or("must be an integer from 100 to 3600000")
@@ -180,7 +203,7 @@ pub fn address(text: &str) -> Parsed<IpAddr> {
     }
 }
 
-fn switch(text: &str) -> Parsed<bool> {
+pub fn switch(text: &str) -> Parsed<bool> {
     match text.trim().to_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),

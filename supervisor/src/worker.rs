@@ -166,6 +166,11 @@ impl Worker {
                     self.life.unanswered_beats = 0;
                     self.life.served = self.life.ready_at.map(|since| now - since);
                 }
+                Ok(Some(Report::StopRequested))
+                    if matches!(self.spec.config, Config::JobRpcd { .. }) =>
+                {
+                    nix::sys::signal::raise(Signal::SIGTERM)?
+                }
                 Ok(Some(report)) => self.kill(format!("sent {report:?} out of turn")),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => self.lost_contact(&error),

@@ -1,0 +1,179 @@
+//! What each type of request does.
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
+use ipc::control::Report;
+use ipc::jobs::{Error, Position, Reply, Request};
+use serde_json::{Value, json};
+
+use super::connection::{Answer, Response};
+use super::events::Outbox;
+use super::snapshot::Snapshot;
+use super::{Server, exec, json, new_id};
+use crate::jobs::signal_number;
+
+pub async fn call(server: &Arc<Server>, request: Value, outbox: &Outbox) -> Response {
+    let id = Some(request["id"].clone()).filter(|id| !id.is_null() && id != "");
+    let reply_to = id.unwrap_or_else(|| new_id().into());
+    let kind = json::text(&request["type"]).unwrap_or_else(|| "undefined".into());
+    let is_allowed = match json::text(&request["token"]).filter(|token| !token.is_empty()) {
+        Some(token) => server.is_token(&token),
+        None => kind == "health",
+    };
+    if !is_allowed {
+        return Response { reply_to, answer: Answer::error("unauthorized") };
+    }
+    let answer = dispatch(server, &kind, &reply_to, &request["payload"], outbox).await;
+    let answer = answer.unwrap_or_else(|error| Answer::error(format!("seed daemon: {error:#}")));
+    Response { reply_to, answer }
+}
+
+async fn dispatch(
+    server: &Arc<Server>,
+    kind: &str,
+    id: &Value,
+    payload: &Value,
+    outbox: &Outbox,
+) -> anyhow::Result<Answer> {
+    let done = |kind| Ok(Answer::Plain(kind, json!({ "ok": true })));
+    match kind {
+        "health" => Ok(health(server)),
+        "exec" => exec::exec(server, id, payload).await,
+        "subscribe" => {
+            server.subscribers.add(outbox, payload);
+            done("subscribed")
+        }
+        "unsubscribe" => {
+            server.subscribers.remove(outbox);
+            done("unsubscribed")
+        }
+        "stop" => {
+            let refusal = "this daemon also serves a workspace, and stops only on a signal";
+            server.supervisor.as_ref().context(refusal)?.send(&Report::StopRequested)?;
+            done("stopped")
+        }
+        "wait" | "status" | "kill" | "stdin" | "closeStdin" => {
+            let id = json::text(&payload["jobId"]).or_else(|| json::text(&payload[kind]));
+            let job = Job { server, id: id.unwrap_or_default() };
+            let snapshot = match kind {
+                "wait" => job.wait(payload, outbox).await,
+                "status" => job.snapshot().await,
+                "kill" => job.kill(&payload["signal"]).await,
+                "stdin" => job.write(payload).await,
+                _ => job.close_stdin().await,
+            };
+            snapshot.map(Answer::Snapshot).map_err(|error| job.explain(kind, error))
+        }
+        _ => bail!("unknown message type {kind:.200}"),
+    }
+}
+
+fn health(server: &Server) -> Answer {
+    let config = &server.config;
+    let payload = json!({
+        "state": "running",
+        "version": config.protocol_version,
+        "pid": config.pid,
+        "uptime": config.started_at.elapsed().unwrap_or_default().as_millis() as u64,
+        "sseUrl": format!("http://127.0.0.1:{}/events?token={}", config.sse_port, config.token),
+    });
+    Answer::Plain("health", payload)
+}
+
+struct Job<'a> {
+    server: &'a Server,
+    id: String,
+}
+
+impl Job<'_> {
+    async fn snapshot(&self) -> Reply<Snapshot> {
+        Snapshot::take(&self.server.jobs, &self.id, self.server.config.max_output_bytes as usize)
+            .await
+    }
+
+    /// Adds events as they come, since an attached job is forgotten the moment that it ends.
+    async fn wait(&self, payload: &Value, outbox: &Outbox) -> Reply<Snapshot> {
+        let mut snapshot = self.snapshot().await?;
+        let until_exit = async {
+            while snapshot.info.exit.is_none() {
+                match self.catch_up(&mut snapshot).await {
+                    Err(Error::Truncated) => snapshot = self.snapshot().await?,
+                    result => result?,
+                }
+            }
+            Ok(())
+        };
+        let patience =
+            json::milliseconds(&payload["timeoutMs"]).unwrap_or(std::time::Duration::MAX);
+        tokio::select! {
+            result = until_exit => result?,
+            () = tokio::time::sleep(patience) => {}
+            () = outbox.closed.cancelled() => {}
+        }
+        Ok(snapshot)
+    }
+
+    async fn catch_up(&self, snapshot: &mut Snapshot) -> Reply<()> {
+        let from = Position::After(snapshot.info.last_seq);
+        let mut follower = self.server.jobs.follow(self.id.clone(), from).await?;
+        while snapshot.info.exit.is_none() {
+            let (seq, event) = follower.next().await?.ok_or(Error::Unknown)?;
+            snapshot.add(seq, &event);
+        }
+        Ok(())
+    }
+
+    async fn kill(&self, signal: &Value) -> Reply<Snapshot> {
+        // Taken first, since the signal may end an attached job, which is then forgotten.
+        let snapshot = self.snapshot().await?;
+        let name =
+            json::text(signal).filter(|name| !name.is_empty()).unwrap_or_else(|| "TERM".into());
+        if let Some(signal) = signal_number(&name).or_else(|| name.parse().ok()) {
+            let _ =
+                self.ask(Request::Signal { id: self.id.clone(), signal, after_end: true }).await;
+        }
+        Ok(snapshot)
+    }
+
+    async fn write(&self, payload: &Value) -> Reply<Snapshot> {
+        let mut data = json::text(&payload["data"]).unwrap_or_default().into_bytes();
+        if payload["encoding"] == "base64" {
+            data.retain(|byte| !byte.is_ascii_whitespace());
+            let invalid = |error| Error::Failed(format!("the data is not base64: {error}"));
+            data = STANDARD_PAD_INDIFFERENT.decode(data).map_err(invalid)?;
+        }
+        self.in_turn(Request::Write { id: self.id.clone(), data: data.into() }).await?;
+        self.snapshot().await
+    }
+
+    async fn close_stdin(&self) -> Reply<Snapshot> {
+        self.in_turn(Request::CloseStdin { id: self.id.clone() }).await?;
+        exec::input_closed(self.server, &self.id);
+        self.snapshot().await
+    }
+
+    async fn in_turn(&self, request: Request) -> Reply<()> {
+        let turn = self.server.open_inputs.lock().get(&self.id).map(|input| input.turn.clone());
+        let _turn = turn.unwrap_or_default().lock_owned().await;
+        self.ask(request).await
+    }
+
+    async fn ask(&self, request: Request) -> Reply<()> {
+        self.server.jobs.ask(&request).await
+    }
+
+    fn explain(&self, kind: &str, error: Error) -> anyhow::Error {
+        let id = format_args!("{:.200}", self.id);
+        match error {
+            Error::Unknown => anyhow!("unknown job {id}"),
+            Error::Ended => anyhow!("job {id} has exited"),
+            Error::NoStdin => anyhow!("job {id} was not started with stdin"),
+            Error::StdinClosed => anyhow!("stdin of job {id} is closed"),
+            error if kind == "stdin" => anyhow!("stdin write failed: {error}"),
+            error => error.into(),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A job as daemond reports it: its state, and its output as three strings.
+
+use std::io;
+
+use ipc::jobs::{Cause, Event, Exit, Info, Outcome, Program, Reply, Request, Update};
+use nix::errno::Errno;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use super::json;
+use crate::jobs::{Jobs, lost};
+
+/// Escaped, output grows up to sixfold, so it is written in pieces.
+const PIECE_BYTES: usize = 64 << 10;
+
+pub struct Snapshot {
+    /// Its counters and exit follow the events that are added.
+    pub info: Info,
+    /// The most that each string holds.
+    limit: usize,
+    stdout: String,
+    stderr: String,
+    combined: String,
+}
+
+impl Snapshot {
+    /// Holds none of the output so far.
+    pub fn empty(info: Info, limit: usize) -> Self {
+        Self { info, limit, stdout: String::new(), stderr: String::new(), combined: String::new() }
+    }
+
+    pub async fn take(jobs: &Jobs, id: &str, limit: usize) -> Reply<Self> {
+        let (info, mut call): (Info, _) = jobs.open(&Request::Read { id: id.to_owned() }).await?;
+        let mut snapshot = Self::empty(info.clone(), limit);
+        loop {
+            match call.recv().await.map_err(lost)? {
+                Update::Event { seq, event } => snapshot.add(seq, &event),
+                Update::End => return Ok(Self { info, ..snapshot }),
+                Update::Failed(error) => return Err(error),
+            }
+        }
+    }
+
+    pub fn output_bytes(&self) -> u64 {
+        self.info.stdout_bytes + self.info.stderr_bytes
+    }
+
+    pub fn add(&mut self, seq: u64, event: &Event) {
+        self.info.last_seq = seq;
+        let (output, own, counter) = match event {
+            Event::Stdout(output) => (output, &mut self.stdout, &mut self.info.stdout_bytes),
+            Event::Stderr(output) => (output, &mut self.stderr, &mut self.info.stderr_bytes),
+            Event::Exit(exit) => return self.info.exit = Some(*exit),
+        };
+        *counter += output.len() as u64;
+        let text = String::from_utf8_lossy(output);
+        for string in [own, &mut self.combined] {
+            // Cut seldom, so that each byte is moved about once.
+            if string.len() > self.limit.saturating_mul(2) {
+                keep_tail(string, self.limit);
+            }
+            string.push_str(&text);
+        }
+    }
+
+    pub async fn write(mut self, out: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        let is_whole = self.output_bytes() <= self.combined.len() as u64;
+        self.explain_end();
+        let mut head =
+            self.info.exit.map_or_else(|| json!({ "exitCode": null, "signal": null }), status);
+        head["jobId"] = self.info.id.into();
+        head["pid"] = self.info.pid.into();
+        head["status"] = if self.info.exit.is_some() { "exited" } else { "running" }.into();
+        head["truncated"] = (!is_whole || self.combined.len() > self.limit).into();
+        head["stdoutBytes"] = self.info.stdout_bytes.into();
+        head["stderrBytes"] = self.info.stderr_bytes.into();
+        out.write_all(&json::encode_open(&head)).await?;
+        for (name, mut string) in
+            [("stdout", self.stdout), ("stderr", self.stderr), ("combined", self.combined)]
+        {
+            keep_tail(&mut string, self.limit);
+            out.write_all(format!(r#","{name}":""#).as_bytes()).await?;
+            let mut rest = string.as_str();
+            while !rest.is_empty() {
+                let piece;
+                (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+                let quoted = json::encode(piece);
+                out.write_all(&quoted[1..quoted.len() - 1]).await?;
+            }
+            out.write_all(b"\"").await?;
+        }
+        out.write_all(b"}").await
+    }
+
+    /// Adds what daemond writes to a job's stderr itself.
+    fn explain_end(&mut self) {
+        let note = match self.info.exit {
+            Some(Exit { outcome: Outcome::NotStarted(errno), .. }) => {
+                let program = match &self.info.program {
+                    Program::Argv(words) => words.first().map_or("", String::as_str),
+                    Program::Shell(_) => "sh",
+                };
+                self.stderr = format!("Error: spawn {program} {:?}", Errno::from_raw(errno));
+                self.combined = self.stderr.clone();
+                return self.info.stderr_bytes = self.stderr.len() as u64;
+            }
+            Some(Exit { cause: Some(Cause::Timeout), .. }) => "command timed out",
+            Some(Exit { cause: Some(Cause::Memory), .. }) => "command ran out of memory",
+            Some(Exit { outcome: Outcome::Lost, .. }) => {
+                "the job's keeper was killed, so its status is unknown"
+            }
+            _ => return,
+        };
+        let before = self.stderr.len();
+        for string in [&mut self.stderr, &mut self.combined] {
+            let separator = if string.is_empty() || string.ends_with('\n') { "" } else { "\n" };
+            *string += &format!("{separator}seed daemon: {note}\n");
+        }
+        self.info.stderr_bytes += (self.stderr.len() - before) as u64;
+    }
+}
+
+/// An object with `exitCode` and `signal`.
+pub fn status(exit: Exit) -> Value {
+    let (code, signal) = match exit.outcome {
+        Outcome::Exited(code) => (Some(code), None),
+        Outcome::Signalled(number) => {
+            let name = Signal::try_from(number)
+                .map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string());
+            (None, Some(name))
+        }
+        Outcome::NotStarted(_) => (Some(127), None),
+        Outcome::Lost => (None, None),
+    };
+    json!({ "exitCode": code, "signal": signal })
+}
+
+fn keep_tail(string: &mut String, limit: usize) {
+    string.drain(..string.ceil_char_boundary(string.len().saturating_sub(limit)));
+}
