@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::IntoParams;
 
-use super::{Checked, FileKind, Result, Shared, event_stream, resume_after};
+use super::{Checked, FileKind, Result, SentEvent, Shared, event_stream, resume_after};
 use crate::workspace::{Attempts, Workspace};
 
 #[derive(Deserialize, IntoParams)]
@@ -19,6 +19,7 @@ use crate::workspace::{Attempts, Workspace};
 #[serde(deny_unknown_fields)]
 pub struct ChangesQuery {
     /// Resume after this cursor; 0 gives every path. Default: only what changes from now on.
+    #[param(format = "uint64")]
     after: Option<u64>,
 }
 
@@ -28,7 +29,7 @@ pub struct ChangesQuery {
 /// null for a deleted path. The first event comes at once and may have no paths. An event's id is
 /// its cursor, and `Last-Event-ID` takes the place of `after`.
 #[utoipa::path(get, path = "/api/changes", params(ChangesQuery), responses(
-    (status = 200, description = "For as long as the client listens", content_type = "text/event-stream"),
+    (status = 200, description = "For as long as the client listens", body = SentEvent, content_type = "text/event-stream"),
 ))]
 pub async fn changes(
     State(daemon): Shared,

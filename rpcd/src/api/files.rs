@@ -62,6 +62,7 @@ enum Description {
 #[into_params(parameter_in = Path)]
 pub struct FilePath {
     /// Relative to the workspace, and empty for the workspace itself. Slashes need no escaping.
+    #[param(example = "README.md")]
     path: String,
 }
 
@@ -273,6 +274,9 @@ impl FilePath {
         let escaped = uri.path().strip_prefix("/api/files/").unwrap_or_default();
         let path = percent_encoding::percent_decode_str(escaped).decode_utf8();
         let path = path.map_err(|_| Problem::invalid("the path is not UTF-8"))?;
+        if path.starts_with('/') {
+            return Err(Problem::invalid("the path must be relative to the workspace"));
+        }
         Ok(Self { path: path.trim_end_matches('/').to_owned() })
     }
 }

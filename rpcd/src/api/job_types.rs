@@ -27,7 +27,7 @@ pub struct NewJob {
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     /// Then SIGTERM, and SIGKILL 5 seconds later. Default: no timeout.
-    #[schema(value_type = Option<u64>, minimum = 1)]
+    #[schema(value_type = Option<u64>, format = "uint64", minimum = 1)]
     pub timeout_ms: Option<NonZeroU64>,
     /// Keep stdin open for writes. Default: `/dev/null`.
     #[serde(default)]
@@ -51,10 +51,10 @@ pub struct TerminalSize {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Limits {
-    #[schema(minimum = 1)]
+    #[schema(format = "uint64", minimum = 1)]
     pub memory_bytes: Option<u64>,
     /// Threads count too.
-    #[schema(minimum = 1)]
+    #[schema(format = "uint64", minimum = 1)]
     pub processes: Option<u64>,
     /// Other jobs have 100.
     #[schema(minimum = 1, maximum = 10000)]

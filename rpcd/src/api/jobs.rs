@@ -15,8 +15,8 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::{
-    Binary, Checked, Follow, Job, JobList, NewJob, Problem, Result, Shared, SignalRequest,
-    TerminalSize, output, read_json,
+    Binary, Checked, Follow, Job, JobList, NewJob, Problem, Result, SentEvent, Shared,
+    SignalRequest, TerminalSize, output, read_json,
 };
 use crate::daemon::Daemon;
 use crate::jobs::{Follower, signal_number, timeout};
@@ -27,6 +27,7 @@ const STDIN_PIECE_BYTES: usize = 256 << 10;
 #[into_params(parameter_in = Path)]
 pub struct JobPath {
     /// The job's id.
+    #[param(example = "build")]
     pub id: String,
 }
 
@@ -46,7 +47,7 @@ pub struct StartQuery {
 #[utoipa::path(post, path = "/api/jobs", params(StartQuery), request_body = NewJob, responses(
     (status = 201, description = "The job, or what `follow` asks for", content(
         (Job = "application/json"),
-        (String = "text/event-stream"),
+        (SentEvent = "text/event-stream"),
         (Binary = "application/octet-stream"),
     )),
 ))]

@@ -3,8 +3,7 @@
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
 use axum::http::HeaderMap;
-use axum::response::sse::Event as SentEvent;
-use axum::response::{IntoResponse, Response};
+use axum::response::{IntoResponse, Response, sse};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::{TryStreamExt, stream};
@@ -14,7 +13,8 @@ use utoipa::IntoParams;
 
 use super::jobs::{JobId, JobPath};
 use super::{
-    Binary, Checked, Exit, INERT_BYTES, Result, Shared, Stream, event_stream, resume_after,
+    Binary, Checked, Exit, INERT_BYTES, Result, SentEvent, Shared, Stream, event_stream,
+    resume_after,
 };
 use crate::daemon::Daemon;
 use crate::jobs::Follower;
@@ -24,6 +24,7 @@ use crate::jobs::Follower;
 #[serde(deny_unknown_fields)]
 pub struct After {
     /// Resume after this seq. Default: from the oldest event in the log.
+    #[param(format = "uint64")]
     pub after: Option<u64>,
 }
 
@@ -32,6 +33,7 @@ pub struct After {
 #[serde(deny_unknown_fields)]
 pub struct OutputQuery {
     /// Resume after this seq. Default: from the oldest output in the log.
+    #[param(format = "uint64")]
     after: Option<u64>,
     /// Default: both, in the order they were read.
     stream: Option<Stream>,
@@ -42,7 +44,7 @@ pub struct OutputQuery {
 /// Server-sent events whose id is the seq: `stdout` and `stderr` with `{"base64":…}`, then `exit`
 /// with an `Exit`, or `error` with a `Problem`. `Last-Event-ID` takes the place of `after`.
 #[utoipa::path(get, path = "/api/jobs/{id}/events", params(JobPath, After), responses(
-    (status = 200, description = "Up to the job's end", content_type = "text/event-stream"),
+    (status = 200, description = "Up to the job's end", body = SentEvent, content_type = "text/event-stream"),
 ))]
 pub async fn events(
     State(daemon): Shared,
@@ -77,7 +79,7 @@ pub fn events_of(follower: Follower) -> Response {
             Event::Stderr(bytes) => ("stderr", output(bytes)),
             Event::Exit(exit) => ("exit", serde_json::json!(Exit::from(exit)).to_string()),
         };
-        SentEvent::default().id(seq.to_string()).event(name).data(data)
+        sse::Event::default().id(seq.to_string()).event(name).data(data)
     }))
 }
 

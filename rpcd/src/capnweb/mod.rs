@@ -7,6 +7,8 @@ mod fields;
 mod inbound;
 mod outbound;
 mod session;
+#[cfg(test)]
+mod tests;
 mod value;
 
 pub use decode::decode_plain;

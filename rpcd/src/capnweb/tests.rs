@@ -1,0 +1,160 @@
+use std::task::{Poll, Waker};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn session(messages: &[&str]) -> Session {
+    let mut session = Session::new(|path| path.len() <= 1);
+    messages.iter().for_each(|message| session.receive(message).unwrap());
+    session
+}
+
+fn sent(session: &mut Session) -> Vec<String> {
+    std::iter::from_fn(|| session.next_message()).map(|m| String::from_utf8(m).unwrap()).collect()
+}
+
+/// Every method returns its first argument.
+fn echo(session: &mut Session) {
+    while let Some(mut call) = session.next_call() {
+        session.finish(call.id, Ok(call.args.pop().unwrap_or_default()));
+    }
+}
+
+#[test]
+fn values_come_back_as_they_went() {
+    let values = [
+        r#"{"a":[[1,-1.5,null,true,"é\n"]],"b":[[]],"c":["undefined"]}"#,
+        r#"[[["inf"],["-inf"],["nan"],9007199254740991,1e+300]]"#,
+        r#"[[["bytes",""],["bytes","AA"],["bytes","AAA"],["bytes","AAAA"]]]"#,
+        r#"["error","Error","why"]"#,
+    ];
+    for value in values {
+        let mut session = session(&[&format!(r#"["stream",{value}]"#)]);
+        assert_eq!(sent(&mut session), [format!(r#"["resolve",1,{value}]"#)]);
+    }
+}
+
+#[test]
+fn an_expression_waits_for_results_that_are_already_released() {
+    let mut session = session(&[
+        r#"["push",["pipeline",0,["f"],[{"list":[[5,6]]}]]]"#,
+        r#"["stream",["pipeline",0,["f"],[["import",0,["g"],[["pipeline",1,["list",1]]]]]]]"#,
+        r#"["release",1,1]"#,
+    ]);
+    echo(&mut session);
+    assert_eq!(sent(&mut session), [r#"["resolve",2,6]"#]);
+    assert_eq!(session.held_bytes, 0);
+}
+
+#[test]
+fn results_cannot_be_built_up_past_the_limits() {
+    for (shape, refusal) in [("[[@,@]]", "over 96 MiB"), ("[[@]]", "nested over 128")] {
+        let mut session = session(&[&format!(r#"["push","{}"]"#, "x".repeat(100_000))]);
+        for id in 1..200 {
+            let value = shape.replace('@', &format!(r#"["pipeline",{id}]"#));
+            session.receive(&format!(r#"["push",{value}]"#)).unwrap();
+        }
+        session.receive(r#"["pull",200]"#).unwrap();
+        assert!(sent(&mut session)[0].contains(refusal));
+    }
+}
+
+#[test]
+fn input_pauses_while_answers_are_not_taken() {
+    let mut session = session(&[]);
+    let messages = (0..1_000_000).take_while(|_| {
+        session.receive(r#"["stream",1]"#).unwrap();
+        session.wants_input()
+    });
+    assert!(messages.count() < 100_000);
+    sent(&mut session);
+    assert!(session.wants_input());
+}
+
+#[test]
+fn a_stream_stops_at_its_window_and_goes_on_at_an_answer() {
+    let mut session = session(&[r#"["stream",["pipeline",0,["f"],[]]]"#]);
+    let call = session.next_call().unwrap();
+    session.finish(call.id, Ok(Value::Source(Source::new(|pipe| assert_eq!(pipe, 1)))));
+    let item = Value::from("x".repeat(100_000));
+    let fill = |session: &mut Session| {
+        let mut writes = 0;
+        while session.poll_window(1, Waker::noop()).is_ready() {
+            session.write(1, &item);
+            writes += 1;
+        }
+        writes
+    };
+    assert_eq!(fill(&mut session), 3);
+    session.receive(r#"["resolve",2,["undefined"]]"#).unwrap();
+    assert_eq!(fill(&mut session), 2);
+}
+
+#[test]
+fn calls_are_refused_while_too_many_streams_are_open() {
+    let mut session = session(&[]);
+    for _ in 0..=4096 {
+        session.receive(r#"["stream",["pipeline",0,["f"],[]]]"#).unwrap();
+        if let Some(call) = session.next_call() {
+            session.finish(call.id, Ok(Value::Source(Source::new(drop))));
+        }
+    }
+    assert!(sent(&mut session).pop().unwrap().contains("4096 open streams"));
+}
+
+const STEPS: [&str; 13] = [
+    r#"["pipe"]"#,
+    r#"["push",["pipeline",0,["f"],[["readable",@]]]]"#,
+    r#"["push",["pipeline",0,["f"],[["pipeline",@],["pipeline",0,["g"],[["pipeline",@]]]]]]"#,
+    r#"["push",["pipeline",0,["f"],[["export",-1],["pipeline",@,["g"],[]]]]]"#,
+    r#"["push",["pipeline",0,["f"]]]"#,
+    r#"["push",["pipeline",@,["write"],[1]]]"#,
+    r#"["stream",["pipeline",@,["write"],[1]]]"#,
+    r#"["stream",["pipeline",@,["close"],[]]]"#,
+    r#"["stream",["pipeline",@,["abort"],[]]]"#,
+    r#"["pull",@]"#,
+    r#"["release",@,1]"#,
+    "read",
+    "finish",
+];
+
+/// Skips the steps that are fatal, by running what came before them again.
+fn play(steps: &[(usize, Id)]) -> Session {
+    let mut session = session(&[]);
+    for (at, &(step, id)) in steps.iter().enumerate() {
+        match STEPS[step] {
+            "read" => drop::<Poll<_>>(session.poll_read(id, Waker::noop())),
+            "finish" => echo(&mut session),
+            message if session.receive(&message.replace('@', &id.to_string())).is_ok() => {}
+            _ => return play(&[&steps[..at], &steps[at + 1..]].concat()),
+        }
+    }
+    session
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn nothing_stays_once_all_is_released(
+        steps in prop::collection::vec((0..STEPS.len(), 1..8i64), 0..40),
+    ) {
+        let mut session = play(&steps);
+        for round in 0..2 {
+            for id in (-100..100).filter(|id| *id != 0) {
+                session.receive(&format!(r#"["release",{id},1]"#)).ok();
+            }
+            if round == 0 {
+                echo(&mut session);
+            }
+        }
+        prop_assert_eq!((session.slots.len(), session.inbound.len()), (1, 0));
+        prop_assert_eq!((session.held_bytes, session.draining_bytes), (0, 0));
+    }
+}
