@@ -6,7 +6,7 @@ import { existsSync } from "node:fs";
 import { dirname } from "node:path";
 import { test } from "node:test";
 import { attach, DELETED, DIR, hashesIn, MTIME, startWithRemote } from "./support/remote.ts";
-import { CHUNK_BYTES, hex, objectsOf, plain, priorOf, START, streamOf } from "./support/wire.ts";
+import { CHUNK_BYTES, hex, objectsOf, priorOf, START, streamOf } from "./support/wire.ts";
 import { eachBackend } from "./support/workspaces.ts";
 
 const withoutRev = ({ rev: _, ...entry }) => entry;
@@ -85,9 +85,7 @@ eachBackend(
     test("an object that does not match its hash is refused", async (t) => {
       const { remote } = await start(t);
       const [{ hash }] = objectsOf("true");
-      await assert.rejects(async () =>
-        remote.sync.pushObjects(streamOf([{ hash, bytes: plain(Buffer.from("fake")) }])),
-      );
+      await assert.rejects(async () => remote.sync.pushObjects(streamOf([{ hash, bytes: Buffer.from("fake") }])));
       assert.deepEqual(await remote.sync.hasObjects([hash]), []);
     });
 

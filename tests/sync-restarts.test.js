@@ -31,12 +31,19 @@ const INTERRUPTIONS = {
   "an index damaged past its first page": stopAnd((daemon) =>
     writeFileSync(indexFile(daemon), readFileSync(indexFile(daemon)).fill(0xa5, 4096)),
   ),
-  "an index of another format": stopAnd((daemon) => {
-    using index = new DatabaseSync(indexFile(daemon));
-    assert.notEqual(index.prepare("PRAGMA user_version").get().user_version, 0);
-    index.exec("PRAGMA user_version = 9999");
-  }),
 };
+
+test("an index of a newer format is refused, and left as it is", async (t) => {
+  const daemon = await startDaemon(t);
+  await daemon.stop();
+  const index = new DatabaseSync(indexFile(daemon));
+  assert.notEqual(index.prepare("PRAGMA user_version").get().user_version, 0);
+  index.exec("PRAGMA user_version = 9999");
+  index.close();
+  const before = readFileSync(indexFile(daemon));
+  await assert.rejects(daemon.start(), /index\.db.*format 9999/);
+  assert(readFileSync(indexFile(daemon)).equals(before));
+});
 
 eachBackend((backend) => {
   async function startWithHistory(t, options = {}) {
@@ -225,6 +232,8 @@ eachBackend((backend) => {
   for (const [victim, crash] of Object.entries(CRASHES)) {
     test(`a push is all or nothing when ${victim} dies during it`, async (t) => {
       const { daemon, remote } = await startWithRemote(t, { backend });
+      // A host that has never fetched cannot be told from a new one when it reconnects.
+      await remote.fetch();
       const batch = (version) => [
         ...Array.from({ length: 400 }, (_, i) => remote.file(`d${i % 20}/f${i}`, `${version} ${i}\n`)),
         remote.delete(`only-${version - 1}`),

@@ -53,10 +53,16 @@ eachBackend((backend) => {
     await expect(remote.delete("d/removed"), "rename removed");
   });
 
-  test("fs.watch on one file sees every version", async (t) => {
+  test("fs.watch on one file sees every version, if set again as after an editor's save", async (t) => {
     const { remote, expect } = await watch(
       t,
-      node(`fs.watch("d/edited", () => console.log(fs.readFileSync("d/edited", "utf8"))); console.log("ready")`),
+      node(`let watcher;
+        (function look() {
+          watcher?.close();
+          watcher = fs.watch("d/edited", look);
+          console.log(fs.readFileSync("d/edited", "utf8"));
+        })();
+        console.log("ready")`),
     );
     for (const text of ["one", "two", "three"]) await expect(remote.file("d/edited", text), text);
   });

@@ -14,19 +14,12 @@ export function streamOf<T>(items: Iterable<T>): ReadableStream<T> {
   return ReadableStream.from(items) as ReadableStream<T>;
 }
 
-/** capnweb takes no subclass of Uint8Array. */
-export function plain(bytes: Uint8Array): Uint8Array {
-  return new Uint8Array(bytes.buffer, bytes.byteOffset, bytes.length);
-}
-
 export function slices(bytes: Uint8Array, size: number): Uint8Array[] {
-  return Array.from({ length: Math.ceil(bytes.length / size) }, (_, i) =>
-    plain(bytes.subarray(i * size, (i + 1) * size)),
-  );
+  return Array.from({ length: Math.ceil(bytes.length / size) }, (_, i) => bytes.subarray(i * size, (i + 1) * size));
 }
 
 export function objectsOf(content: Uint8Array | string): StoredObject[] {
-  return slices(Buffer.from(content), CHUNK_BYTES).map((bytes) => ({ hash: plain(sha256(bytes)), bytes }));
+  return slices(Buffer.from(content), CHUNK_BYTES).map((bytes) => ({ hash: sha256(bytes), bytes }));
 }
 
 export function compareCursors(a: Cursor, b: Cursor): number {
@@ -122,7 +115,7 @@ export async function readPack(stream: ReadableStream<Uint8Array>, generation: s
     const entry = json(bytes, TAG.entry);
     for (const chunk of entry.chunks ?? []) {
       assert.equal(objects.get(chunk.hash)?.length, chunk.size, `a chunk of ${entry.path} does not precede it`);
-      chunk.hash = plain(Buffer.from(chunk.hash, "hex"));
+      chunk.hash = Buffer.from(chunk.hash, "hex");
     }
     entries.push(entry);
   }
