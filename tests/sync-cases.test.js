@@ -196,6 +196,18 @@ eachBackend((backend) => {
     });
   });
 
+  test("a delete that the host sends back spares what was made again", async (t) => {
+    const host = await startHost(t);
+    await host.sh("mkdir build; printf old > build/f; printf same > same");
+    await host.daemon.sh("rm -r build same");
+    // With an edit waiting, the host cannot acknowledge what it pulls.
+    await host.write("waiting", "x");
+    await host.pull();
+    await host.daemon.sh("mkdir build; printf new > build/g; printf same > same");
+    assert.equal(await host.sh("cat build/* same"), "newsame");
+    await host.assertInSync();
+  });
+
   test("the host can go back to a version that it once pulled", async (t) => {
     const { daemon, remote } = await start(t);
     for (const text of ["1", "2"]) {
