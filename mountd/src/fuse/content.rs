@@ -156,9 +156,8 @@ impl Fs {
             let mut marks = this.files.changes.marks.lock();
             this.files.holds.before_write(id, &bytes);
             let mut result = change(&file);
-            if matches!(result, Err(Errno::NOSPC | Errno::DQUOT))
-                && this.nodes.parking.sweep().is_ok()
-            {
+            if matches!(result, Err(Errno::NOSPC | Errno::DQUOT)) {
+                this.nodes.parking.sweep();
                 result = change(&file);
             }
             let is_first = marks.mark_inode(id, bytes);

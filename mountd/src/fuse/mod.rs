@@ -4,6 +4,7 @@ mod announce;
 mod arena;
 mod content;
 mod fs;
+mod linger;
 mod listing;
 mod nodes;
 mod parking;

@@ -23,8 +23,11 @@ use crate::tree::{Handle, Inode};
 
 /// The kernel's limit.
 const FDS_PER_MESSAGE: usize = 253;
-/// Well within the socket's default buffer, with room to queue the live descriptors again.
-const MAX_MESSAGES: usize = 192;
+/// Twice this is what a socket may have by default.
+const BUFFER_BYTES: usize = 212_992;
+/// Well within that buffer, with room to queue the live descriptors again.
+const MAX_MESSAGES: usize = 320;
+const SWEEP_AT: usize = 96;
 const SWEEP_DELAY: Duration = Duration::from_millis(5);
 type ControlSpace = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(FDS_PER_MESSAGE))];
 
@@ -52,6 +55,7 @@ impl Parking {
         tree: &Handle,
         wanted: impl Fn(Inode) -> bool,
     ) -> io::Result<(Self, Files)> {
+        net::sockopt::set_socket_send_buffer_size(&entrance, BUFFER_BYTES)?;
         let mut parked = Parked::default();
         // Peeking leaves them queued, should this process die too.
         set_peek_offset(&exit, 0)?;
@@ -69,18 +73,17 @@ impl Parking {
 
     pub fn park(&self, node: Inode, handle: &Arc<Handle>) -> Result<()> {
         let mut parked = self.parked.lock();
-        if parked.live.len() >= crate::descriptor_share().min(16_384) {
+        if parked.live.len() >= crate::descriptor_share() {
             return Err(Errno::NFILE);
         }
-        if parked.messages >= MAX_MESSAGES {
-            drop(parked);
-            self.sweep()?;
-            parked = self.parked.lock();
-        }
-        self.send(&[(&node, handle)])?;
         parked.live.insert(node, handle.clone());
+        if parked.messages >= MAX_MESSAGES || self.send(&[(&node, handle)]).is_err() {
+            drop(parked);
+            self.sweep();
+            return Ok(());
+        }
         parked.messages += 1;
-        if parked.messages == MAX_MESSAGES / 3 {
+        if parked.messages == SWEEP_AT {
             self.sweep_wanted.notify_one();
         }
         Ok(())
@@ -95,22 +98,28 @@ impl Parking {
     }
 
     /// Closes the released files, which frees their space. Queues the others anew first.
-    pub fn sweep(&self) -> Result<()> {
+    pub fn sweep(&self) {
         let _sweeping = self.sweeping.lock();
-        let mut parked = self.parked.lock();
-        let stale = parked.messages;
-        let live: Vec<_> = parked.live.iter().collect();
-        let sent =
-            live.chunks(FDS_PER_MESSAGE).take_while(|files| self.send(files).is_ok()).count();
-        if sent < live.len().div_ceil(FDS_PER_MESSAGE) {
-            parked.messages += sent;
-            return Err(Errno::NFILE);
-        }
-        (parked.messages, parked.has_released) = (sent, false);
-        drop(parked);
+        let (stale, is_queued) = self.queue_live();
         // Received without room for them, descriptors are closed.
-        (0..stale)
-            .try_for_each(|_| net::recv(&self.exit, &mut [0; 1], RecvFlags::DONTWAIT).map(drop))
+        let discard = |_: &usize| net::recv(&self.exit, &mut [0; 1], RecvFlags::DONTWAIT).is_ok();
+        let discarded = (0..stale).take_while(discard).count();
+        self.parked.lock().messages -= discarded;
+        // What even the emptied queue cannot take stays open for as long as this process does.
+        if !is_queued && !self.queue_live().1 {
+            tracing::debug!("some unlinked open files would not survive a crash of mountd");
+        }
+    }
+
+    /// Returns how many messages were there before, and whether the new ones all had room.
+    fn queue_live(&self) -> (usize, bool) {
+        let mut parked = self.parked.lock();
+        let live: Vec<_> = parked.live.iter().collect();
+        let messages = live.chunks(FDS_PER_MESSAGE);
+        let sent = messages.clone().take_while(|files| self.send(files).is_ok()).count();
+        let result = (parked.messages, sent == messages.len());
+        (parked.messages, parked.has_released) = (parked.messages + sent, false);
+        result
     }
 
     /// Sweeps in the background: deleting a file is the slow half of unlinking it.
@@ -118,14 +127,11 @@ impl Parking {
         loop {
             let mut parked = self.parked.lock();
             self.sweep_wanted.wait_while(&mut parked, |parked| !parked.has_released);
-            if parked.messages < MAX_MESSAGES / 3 {
+            if parked.messages < SWEEP_AT {
                 self.sweep_wanted.wait_for(&mut parked, SWEEP_DELAY);
             }
             drop(parked);
-            if let Err(errno) = self.sweep() {
-                tracing::warn!("cannot let go of unlinked files yet: {errno}");
-                std::thread::sleep(Duration::from_secs(1));
-            }
+            self.sweep();
         }
     }
 
@@ -141,7 +147,7 @@ impl Parking {
             &mut control,
             SendFlags::DONTWAIT,
         );
-        sent.map(drop).map_err(|_| Errno::NFILE)
+        sent.map(drop)
     }
 }
 

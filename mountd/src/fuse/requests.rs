@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::ops::{Deref, DerefMut};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use super::Mount;
 use super::arena::Cell;
 use super::content::NewAttributes;
 use super::fs::{Creation, Fs, NewKind};
+use super::linger::Linger;
 use super::nodes::Access;
 use crate::tree::{Inode, Stat};
 
@@ -34,8 +36,35 @@ const GENERATION: Generation = Generation(0);
 
 pub struct Requests {
     mount: Arc<Mount>,
-    #[expect(dead_code)]
-    device: Fd,
+    linger: Linger,
+}
+
+/// The filesystem, locked for one request. Drop it after the answer.
+struct Entered<'a> {
+    fs: MutexGuard<'a, Fs>,
+    _then: Lingering<'a>,
+}
+
+struct Lingering<'a>(&'a Linger);
+
+impl Drop for Lingering<'_> {
+    fn drop(&mut self) {
+        self.0.until_next_request();
+    }
+}
+
+impl Deref for Entered<'_> {
+    type Target = Fs;
+
+    fn deref(&self) -> &Fs {
+        &self.fs
+    }
+}
+
+impl DerefMut for Entered<'_> {
+    fn deref_mut(&mut self) -> &mut Fs {
+        &mut self.fs
+    }
 }
 
 /// Sends the error, or hands the value to `$answer`.
@@ -50,14 +79,14 @@ macro_rules! answer {
 
 impl Requests {
     pub fn new(mount: Arc<Mount>, device: Fd) -> Self {
-        Self { mount, device }
+        Self { mount, linger: Linger::new(device) }
     }
 
-    fn enter(&self, request: &Request) -> MutexGuard<'_, Fs> {
+    fn enter(&self, request: &Request) -> Entered<'_> {
         let mut fs = self.mount.fs.lock();
         fs.requests += 1;
         fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
-        fs
+        Entered { fs, _then: Lingering(&self.linger) }
     }
 
     fn id(&self, node: INodeNo) -> Inode {
@@ -272,7 +301,8 @@ impl fuser::Filesystem for Requests {
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        let link = self.enter(request).nodes.handle(self.id(node), Access::Path);
+        let mut fs = self.enter(request);
+        let link = fs.nodes.handle(self.id(node), Access::Path);
         answer!(reply, link.and_then(|link| link.read_link("")), target => reply.data(&target));
     }
 
@@ -417,7 +447,8 @@ impl fuser::Filesystem for Requests {
         reply: ReplyWrite,
     ) {
         let clears_set_id = flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
-        let written = self.enter(request).write(self.id(node), offset, bytes, clears_set_id);
+        let mut fs = self.enter(request);
+        let written = fs.write(self.id(node), offset, bytes, clears_set_id);
         answer!(reply, written, written => reply.written(written as u32));
     }
 
@@ -448,11 +479,8 @@ impl fuser::Filesystem for Requests {
         _: CopyFileRangeFlags,
         reply: ReplyCopyFileRange,
     ) {
-        let copied = self.enter(request).copy(
-            (self.id(from), from_offset),
-            (self.id(to), to_offset),
-            length,
-        );
+        let mut fs = self.enter(request);
+        let copied = fs.copy((self.id(from), from_offset), (self.id(to), to_offset), length);
         answer!(reply, copied, copied => reply.copied(copied as u64));
     }
 
@@ -467,7 +495,8 @@ impl fuser::Filesystem for Requests {
     ) {
         let to =
             if whence == Whence::Data { SeekFrom::Data(offset) } else { SeekFrom::Hole(offset) };
-        let file = self.enter(request).nodes.handle(self.id(node), Access::Read);
+        let mut fs = self.enter(request);
+        let file = fs.nodes.handle(self.id(node), Access::Read);
         answer!(reply, file.and_then(|file| rustix::fs::seek(&file, to)), offset => reply.offset(offset));
     }
 
@@ -506,7 +535,7 @@ impl fuser::Filesystem for Requests {
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
         let fs = self.enter(request);
-        let _ = fs.nodes.parking.sweep();
+        fs.nodes.parking.sweep();
         answer!(reply, rustix::fs::fstatvfs(&fs.files.tree), room => {
             let (block, fragment) = (room.f_bsize as u32, room.f_frsize as u32);
             reply.statfs(room.f_blocks, room.f_bfree, room.f_bavail, room.f_files, room.f_ffree, block, 255, fragment);

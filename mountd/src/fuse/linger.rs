@@ -1,0 +1,51 @@
+//! Stays awake for a moment after an answer, when the next request is likely to follow at once.
+//!
+//! Waking a sleeping core costs more than most requests do, and a busy command waits for it on
+//! every one of them.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use ipc::Fd;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+const LONGEST_WAIT: Duration = Duration::from_micros(100);
+/// After this many waits in vain, only every `RETRY`th answer is followed by one.
+const MAX_MISSES: u32 = 8;
+const RETRY: u32 = 16;
+
+pub struct Linger {
+    device: Fd,
+    /// On one core, the command cannot run while this waits for it.
+    has_spare_core: bool,
+    misses: AtomicU32,
+}
+
+impl Linger {
+    pub fn new(device: Fd) -> Self {
+        let has_spare_core =
+            rustix::thread::sched_getaffinity(None).is_ok_and(|cores| cores.count() > 1);
+        Self { device, has_spare_core, misses: AtomicU32::new(0) }
+    }
+
+    pub fn until_next_request(&self) {
+        let misses = self.misses.load(Ordering::Relaxed);
+        let is_worth_it =
+            self.has_spare_core && (misses < MAX_MISSES || misses.is_multiple_of(RETRY));
+        let misses = if is_worth_it && self.request_arrives() { 0 } else { misses.wrapping_add(1) };
+        self.misses.store(misses, Ordering::Relaxed);
+    }
+
+    fn request_arrives(&self) -> bool {
+        let began = Instant::now();
+        while began.elapsed() < LONGEST_WAIT {
+            let device = &mut [PollFd::new(&self.device, PollFlags::IN)];
+            if rustix::event::poll(device, Some(&Timespec::default())) != Ok(0) {
+                return true;
+            }
+            // The command may be waiting for this very core.
+            rustix::thread::sched_yield();
+        }
+        false
+    }
+}
