@@ -108,11 +108,11 @@ test("info, watermarks, stats and checkpoint describe the daemon", async (t) => 
 test("metrics count by worker", async (t) => {
   const daemon = await startDaemon(t, { secret: SECRET });
   await daemon.killWorker("execd");
-  await (await connect(t, daemon)).sync.watermarks();
+  await (await connect(t, daemon)).shell.exec({ source: "sleep 600" });
   assert.equal((await request(t, daemon, "GET /__computerd/metrics")).status, 401);
-  const page = await until("mountd's figures", async () => {
+  const page = await until("the figures of mountd and execd", async () => {
     const text = await (await daemon.fetch("/__computerd/metrics")).text();
-    return text.includes('computerd_responding{worker="mountd"} 1') && text;
+    return !/^computerd_responding.* 0$/m.test(text) && text;
   });
   const lines = page.trimEnd().split("\n");
   for (const line of lines) assert.match(line, /^(# TYPE \w+ (counter|gauge)|\w+\{(\w+="[^"]*",?)+\} [\d.]+)$/);
@@ -121,6 +121,7 @@ test("metrics count by worker", async (t) => {
   for (const line of [
     'computerd_worker_restarts_total{worker="execd"} 1',
     'computerd_worker_restarts_total{worker="rpcd"} 0',
+    'computerd_jobs_running{worker="execd"} 1',
     'computerd_rpc_sessions{worker="rpcd"} 1',
     'computerd_rpc_calls_total{worker="rpcd"} 1',
     'computerd_http_refused_requests_total{worker="rpcd"} 1',

@@ -1,5 +1,6 @@
 //! The worker that speaks the outside protocols.
 
+mod allocator;
 pub mod api;
 pub mod capnweb;
 mod daemon;
@@ -24,6 +25,7 @@ pub use crate::http::dial;
 
 /// Serves until the supervisor says stop. The process is already confined.
 pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {
+    allocator::keep_chunk_buffers();
     block_on(async {
         let listener = std::net::TcpListener::from(config.listener.clone().into_owned()?);
         listener.set_nonblocking(true)?;

@@ -154,8 +154,7 @@ impl Session {
 
     /// `None` when it has become a call.
     fn evaluate(&mut self, id: Id, mut expression: Value) -> Result<Option<Value>, Error> {
-        let mut room = MAX_HELD_BYTES.saturating_sub(self.held_bytes);
-        self.substitute(&mut expression, &mut room)?;
+        self.substitute(&mut expression, &mut self.room())?;
         if expression.depth() > MAX_DEPTH {
             return Err(Error::new(format_args!("a value is nested over {MAX_DEPTH} deep")));
         }
@@ -216,8 +215,13 @@ impl Session {
         Ok(Cow::Borrowed(value))
     }
 
-    pub(super) fn settle(&mut self, id: Id, outcome: Result<Value, Error>) {
-        self.reweigh(id, outcome.as_ref().map_or_else(Error::weight, Value::weight));
+    pub(super) fn settle(&mut self, id: Id, mut outcome: Result<Value, Error>) {
+        let mut weight = outcome.as_ref().map_or_else(Error::weight, Value::weight);
+        if weight > self.room() + self.slots[&id].weight {
+            let refusal = Error::new(Fatal::Overloaded);
+            (weight, outcome) = (refusal.weight(), Err(refusal));
+        }
+        self.reweigh(id, weight);
         let slot = self.slot(id);
         slot.state = State::Done(outcome);
         let (dependents, readables) =
@@ -259,6 +263,11 @@ impl Session {
         let slot = self.slot(id);
         slot.draining = true;
         self.draining_bytes += self.slots[&id].weight;
+    }
+
+    /// Unsent answers count, since one result can settle many expressions with no input between.
+    fn room(&self) -> usize {
+        MAX_HELD_BYTES.saturating_sub(self.held_bytes + self.outbox.bytes)
     }
 
     fn slot(&mut self, id: Id) -> &mut Slot {

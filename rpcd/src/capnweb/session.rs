@@ -221,7 +221,7 @@ impl Session {
 #[derive(Default)]
 pub(super) struct Outbox {
     messages: VecDeque<Vec<u8>>,
-    bytes: usize,
+    pub bytes: usize,
     driver: Option<Waker>,
     writer: Option<Waker>,
 }

@@ -62,6 +62,19 @@ fn results_cannot_be_built_up_past_the_limits() {
 }
 
 #[test]
+fn one_result_cannot_fill_the_outbox_through_many_waiters() {
+    let large = "x".repeat(4 << 20);
+    for outcome in [Ok(large.as_str().into()), Err(Error::new(&large))] {
+        let mut session = session(&[r#"["push",["pipeline",0,["f"],[]]]"#]);
+        (0..200).for_each(|_| session.receive(r#"["stream",["pipeline",1]]"#).unwrap());
+        let call = session.next_call().unwrap();
+        session.finish(call.id, outcome);
+        let answers = sent(&mut session);
+        assert!(answers.len() == 200 && answers.concat().len() < 100 << 20);
+    }
+}
+
+#[test]
 fn input_pauses_while_answers_are_not_taken() {
     let mut session = session(&[]);
     let messages = (0..1_000_000).take_while(|_| {

@@ -1,21 +1,29 @@
 //! `/__computerd/metrics`, in Prometheus' text format.
 
+use std::fmt::Display;
+
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 
-use super::reports::{backend_name, prompt_stats};
+use super::reports::{backend_name, prompt_stats, promptly};
 use crate::daemon::Daemon;
 
 pub async fn metrics(daemon: &Daemon) -> Response {
-    let stats = prompt_stats(daemon).await;
+    let (stats, jobs) = tokio::join!(prompt_stats(daemon), promptly(daemon.jobs.list()));
     let mut page = Page::default();
     let (version, backend) = (env!("CARGO_PKG_VERSION"), backend_name(daemon.config.backend));
     page.family("info", [(format!(r#"version="{version}",backend="{backend}""#), 1)]);
     let status = daemon.status.lock();
     let restarts = status.workers.iter().map(|w| (worker(&w.name), u64::from(w.restarts)));
     page.family("worker_restarts_total", restarts);
+    let responding = [("mountd", stats.is_some()), ("execd", jobs.is_some())];
+    page.family(
+        "responding",
+        responding.map(|(name, answered)| (worker(name), u8::from(answered))),
+    );
 
-    page.family("responding", [(worker("mountd"), u64::from(stats.is_some()))]);
+    let running = jobs.map(|jobs| jobs.iter().filter(|job| job.exit.is_none()).count());
+    page.family("jobs_running", running.map(|count| (worker("execd"), count)));
     for (name, figure) in stats.into_iter().flat_map(|stats| stats.figures) {
         page.family(&name, [(worker("mountd"), figure)]);
     }
@@ -44,7 +52,7 @@ fn worker(name: &str) -> String {
 struct Page(String);
 
 impl Page {
-    fn family(&mut self, name: &str, samples: impl IntoIterator<Item = (String, u64)>) {
+    fn family(&mut self, name: &str, samples: impl IntoIterator<Item = (String, impl Display)>) {
         let name = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         self.0 += &format!("# TYPE computerd_{name} {kind}\n");

@@ -12,7 +12,7 @@ use crate::capnweb::encode_plain;
 use crate::daemon::Daemon;
 
 /// A host gives info two seconds, whether or not mountd is there to answer.
-const MOUNTD_PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn watermarks(daemon: &Daemon) -> Reply<Response> {
     let marks: Watermarks = daemon.workspace.ask(&Request::Watermarks { settle: false }).await?;
@@ -36,9 +36,13 @@ pub async fn stats(daemon: &Daemon) -> Reply<Response> {
     Ok(respond(json!(stats.figures)))
 }
 
-/// `None` if mountd does not answer at once.
 pub async fn prompt_stats(daemon: &Daemon) -> Option<Stats> {
-    tokio::time::timeout(MOUNTD_PATIENCE, daemon.workspace.ask(&Request::Stats)).await.ok()?.ok()
+    promptly(daemon.workspace.ask(&Request::Stats)).await
+}
+
+/// `None` if the worker fails, or does not answer at once.
+pub async fn promptly<T, E>(call: impl Future<Output = Result<T, E>>) -> Option<T> {
+    tokio::time::timeout(PATIENCE, call).await.ok()?.ok()
 }
 
 pub async fn info(daemon: &Daemon) -> Response {

@@ -1,0 +1,15 @@
+//! By default glibc returns a chunk's buffer to the kernel when it is freed, and the next chunk
+//! then faults every page in again.
+
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code)]
+pub fn keep_chunk_buffers() {
+    use nix::libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
+    for (parameter, bytes) in [(M_MMAP_THRESHOLD, 3 << 20), (M_TRIM_THRESHOLD, 6 << 20)] {
+        // SAFETY: it takes only integers, and no other thread is allocating yet.
+        unsafe { mallopt(parameter, bytes) };
+    }
+}
+
+#[cfg(not(target_env = "gnu"))]
+pub fn keep_chunk_buffers() {}
