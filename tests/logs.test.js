@@ -49,11 +49,15 @@ test("LOG_FORMAT=json, with a level for one worker and the secret blanked", asyn
 });
 
 test("LOG_LEVEL silences one worker and not the others", async (t) => {
-  const daemon = await startDaemon(t, { env: { LOG_LEVEL: "rpcd=error" } });
-  await provoke(daemon);
-  await daemon.stop();
-  assert.doesNotMatch(daemon.log, /\] rpcd:/);
-  assert.match(daemon.log, /\[info\] supervisor:/);
+  const [quiet, usual] = await Promise.all(
+    ["rpcd=error", "mountd=error"].map((LOG_LEVEL) => startDaemon(t, { env: { LOG_LEVEL } })),
+  );
+  await provoke(quiet);
+  await provoke(usual);
+  await usual.waitForLog(/\[warn\] rpcd: .*nowhere/);
+  await quiet.stop();
+  assert.doesNotMatch(quiet.log, /\] rpcd:/);
+  assert.match(quiet.log, /\[info\] supervisor:/);
 });
 
 test("SIGHUP reopens the files", async (t) => {

@@ -4,9 +4,8 @@ import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
-import { createServer } from "node:net";
 import { test } from "node:test";
-import { mountsOf } from "./support/confinement.ts";
+import { freePort, mountsOf } from "./support/confinement.ts";
 import { BINARY, CHECKOUT, Daemon, killAtEnd, needs, run, scratch, sh, until } from "./support/index.ts";
 
 // Node has no Unix datagram sockets.
@@ -69,10 +68,7 @@ test("READY is never sent by a start that fails", needs("python3"), async (t) =>
 });
 
 test("an activated socket is served, from the request that woke it", needs("systemd-socket-activate"), async (t) => {
-  const probe = createServer().listen(0, "127.0.0.1");
-  await once(probe, "listening");
-  const { port } = probe.address();
-  await once(probe.close(), "close");
+  const port = await freePort();
   const passed = ["MOUNT_POINT", "FUSE_MOUNT", "STATE_DIR", "PORT"].map((name) => `--setenv=${name}`);
   const daemon = new Daemon(t, { wrapper: ["systemd-socket-activate", `--listen=127.0.0.1:${port}`, ...passed] });
   daemon.spawn();

@@ -99,6 +99,18 @@ test("a workspace that its user cannot reach or write is refused, with the fix",
   assert.equal(statSync(owned.mount).uid, 0);
 });
 
+test("root does not follow a symlink that another user left in a setting's path", needs("root"), async (t) => {
+  for (const name of ["MOUNT_POINT", "STATE_DIR", "LOG_DIR"]) {
+    const daemon = new Daemon(t);
+    await sh("mkdir victim; ln -s victim planted; chown -h 4242 planted; ln -s planted own", { cwd: daemon.dir });
+    daemon.env[name] = `${daemon.dir}/own`;
+    await assertRefused(daemon, new RegExp(`${name}=.*planted" is a symlink of uid 4242`));
+    assert.equal(await sh("stat -c %u victim; ls victim", { cwd: daemon.dir }), "0\n");
+    await sh("chown -h 0 planted", { cwd: daemon.dir });
+    await daemon.start();
+  }
+});
+
 test("commands run as EXEC_USER, or as the mount point's owner", needs("root"), async (t) => {
   const identity = async (options) => {
     const client = await connect(t, await startDaemon(t, options));

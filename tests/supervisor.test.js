@@ -6,7 +6,7 @@ import { once } from "node:events";
 import { existsSync, readFileSync, renameSync } from "node:fs";
 import { dirname } from "node:path";
 import { test } from "node:test";
-import { likeDocker, mountsOf, WORKERS } from "./support/confinement.ts";
+import { freePort, likeDocker, mountsOf, WORKERS } from "./support/confinement.ts";
 import {
   connect,
   Daemon,
@@ -40,9 +40,18 @@ async function outsider(t, daemon) {
   return child;
 }
 
-test("the mount works by the time /health answers", FUSE, async (t) => {
+test("/health waits for a mountd that is slow to start", needs("root", "fuse", "strace"), async (t) => {
+  // Only mountd calls unshare.
+  const wrapper = ["strace", "-Df", "-o/dev/null", "-etrace=unshare", "-einject=unshare:delay_exit=1s"];
+  const daemon = new Daemon(t, { backend: "fuse", wrapper });
+  daemon.port = await freePort();
+  daemon.spawn({ PORT: String(daemon.port) });
+  await until("/health", async () => (await daemon.fetch("/health")).ok);
+  assert.deepEqual(Object.keys((await daemon.info()).workers).sort(), WORKERS.toSorted());
+});
+
+test("the mount covers what was there, and workers go by their names", FUSE, async (t) => {
   const daemon = await startDaemon(t, { backend: "fuse", seed: "echo before > file" });
-  assert.equal((await daemon.fetch("/health")).status, 200);
   const [mount] = mountsOf(daemon);
   assert.match(mount, /fuse\.computerd rw,nosuid,nodev,noatime,.*default_permissions,allow_other/);
   assert.equal(await daemon.sh("cat file"), "before\n");

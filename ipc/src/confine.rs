@@ -162,3 +162,42 @@ fn restrict_paths(role: Role, confinement: &Confinement) -> anyhow::Result<Rules
     }
     Ok(ruleset.restrict_self()?.ruleset)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+    use std::io::ErrorKind::PermissionDenied;
+
+    use super::*;
+
+    #[test]
+    fn landlock_leaves_only_the_named_directories() {
+        let root = tempfile::tempdir().unwrap();
+        let [tree, state, readable, outside] =
+            ["tree", "state", "readable", "outside"].map(|name| {
+                let directory = root.path().join(name);
+                fs::create_dir(&directory).unwrap();
+                fs::write(directory.join("file"), name).unwrap();
+                directory
+            });
+        std::os::unix::fs::symlink(&outside, tree.join("link")).unwrap();
+        let confinement = Confinement {
+            identity: None,
+            readable: vec![readable.clone(), root.path().join("missing")],
+            writable: [&tree, &state].map(|path| Fd::new(File::open(path).unwrap())).into(),
+        };
+        // Landlock binds only the thread that asks for it.
+        let confined = move || {
+            if restrict_paths(Role::Mountd, &confinement).unwrap() == RulesetStatus::NotEnforced {
+                assert!(std::env::var_os("CI").is_none(), "this kernel has no Landlock");
+                return eprintln!("skipped: this kernel has no Landlock");
+            }
+            fs::rename(state.join("file"), tree.join("moved")).unwrap();
+            assert_eq!(fs::read(readable.join("file")).unwrap(), b"readable");
+            assert_eq!(fs::write(readable.join("file"), "").unwrap_err().kind(), PermissionDenied);
+            assert_eq!(fs::read(tree.join("link/file")).unwrap_err().kind(), PermissionDenied);
+            assert_eq!(fs::write(outside.join("new"), "").unwrap_err().kind(), PermissionDenied);
+        };
+        std::thread::spawn(confined).join().unwrap();
+    }
+}

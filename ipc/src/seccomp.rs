@@ -149,3 +149,30 @@ extern "C" fn refuse(_signal: c_int, info: *mut siginfo_t, context: *mut c_void)
         let _ = rustix::io::write(std::io::stderr(), &line.get_ref()[..length]);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    const NAME: &str = "seccomp::tests::an_unlisted_call_fails_and_is_logged";
+    const IS_CHILD: &str = "COMPUTERD_TEST_CHILD";
+
+    /// A filter is for good, so the test runs itself again as a process of its own.
+    #[test]
+    fn an_unlisted_call_fails_and_is_logged() {
+        if std::env::var_os(IS_CHILD).is_some() {
+            apply(Role::Mountd).unwrap();
+            let socket = std::thread::spawn(std::os::unix::net::UnixDatagram::unbound).join();
+            assert_eq!(socket.unwrap().unwrap_err().raw_os_error(), Some(ENOSYS));
+            assert_eq!(nix::unistd::execv(c"/bin/false", &[c"false"]), Err(nix::Error::ENOSYS));
+            return;
+        }
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        let output = child.args(["--exact", NAME]).env(IS_CHILD, "1").output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let logged = [SYS_socket, SYS_execve].map(|n| format!("seccomp refused system call {n}\n"));
+        assert_eq!(String::from_utf8_lossy(&output.stderr), logged.concat());
+    }
+}

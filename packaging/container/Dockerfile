@@ -11,6 +11,9 @@ RUN test -s /etc/ssl/certs/ca-certificates.crt || { \
       apt-get update && apt-get install -y --no-install-recommends ca-certificates \
       && rm -rf /var/lib/apt/lists/*; }
 
+# Tools such as ssh want their user to have a name. The daemon provides the home.
+RUN useradd --uid 60900 --user-group --no-create-home --key UID_MAX=60900 --key GID_MAX=60900 workspace
+
 COPY computerd /usr/local/bin/computerd
 
 # Open to all, so that any uid can start the daemon. Started as root, it closes the empty workspace.

@@ -14,7 +14,7 @@ use crate::mount_table::MountTable;
 use crate::plan::Checked;
 use crate::settings::{FuseMount, Index, Settings};
 use crate::users::{self, Users};
-use crate::{listen, paths, state, tree, workspace};
+use crate::{cgroup, listen, paths, state, tree, workspace};
 
 /// What works, or what is wrong and how to fix it.
 type Finding = anyhow::Result<String>;
@@ -73,6 +73,13 @@ fn try_start(settings: &Settings, report: &mut Report) -> anyhow::Result<()> {
         report.require("secret", users::ensure_hidden(&users, file).map(|()| "private".to_owned()));
     }
     report.advise("shell", shell(&settings.exec_shell, &users));
+    let limits =
+        cgroup::find().map(|(_, found)| format!("cgroup controllers: {}", found.join(", ")));
+    if settings.limits.limits() == Default::default() {
+        report.advise("limits", limits.context("jobs that ask for a limit will be refused"));
+    } else {
+        report.require("limits", limits);
+    }
     let Some(tree) = tree else { return Ok(()) };
     report.require("workspace", if covered { old_mount(tree) } else { directory(tree, &users) });
     match settings.fuse_mount {

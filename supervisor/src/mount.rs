@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::CString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use ipc::Fd;
 use ipc::config::FuseConnection;
-use rustix::fs::MemfdFlags;
+use rustix::fs::{AtFlags, CWD, MemfdFlags, StatxFlags, statx};
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::geteuid;
 
@@ -44,14 +44,20 @@ impl Mount {
 
     /// Unmounts if nothing uses the mount. mountd may be asked to write cached pages meanwhile.
     pub fn release(&self) {
-        let path = self.path.clone();
-        patiently(move || unmount(&path, UnmountFlags::empty()));
+        if self.is_in_place() {
+            let path = self.path.clone();
+            patiently(move || unmount(&path, UnmountFlags::empty()));
+        }
+    }
+
+    fn is_in_place(&self) -> bool {
+        MountTable::read().is_ok_and(|table| table.has(&self.path, FILESYSTEM))
     }
 }
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        if MountTable::read().is_ok_and(|table| table.has(&self.path, FILESYSTEM))
+        if self.is_in_place()
             && let Err(error) = force_unmount(&self.path)
         {
             tracing::error!("{error:#}");
@@ -110,6 +116,12 @@ fn force_unmount(path: &Path) -> anyhow::Result<()> {
 fn unmount(path: &Path, flags: UnmountFlags) -> anyhow::Result<()> {
     if geteuid().is_root() {
         return Ok(rustix::mount::unmount(path, flags | UnmountFlags::NOFOLLOW)?);
+    }
+    // fusermount3 cannot force, but the connection's files belong to the user who mounted.
+    if flags.contains(UnmountFlags::FORCE)
+        && let Ok(root) = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())
+    {
+        let _ = fs::write(format!("/sys/fs/fuse/connections/{}/abort", root.stx_dev_minor), "1");
     }
     fusermount(if flags.is_empty() { "-u" } else { "-uz" }, path, Stdio::null())
 }

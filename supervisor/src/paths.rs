@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// Resolves the symlinks in as much of `path` as exists. Asks nothing of a mount at its end.
@@ -12,6 +12,33 @@ pub fn resolve(path: &Path) -> PathBuf {
         Some(start.components().chain(rest.components()).collect())
     };
     path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned())
+}
+
+/// Root follows only its own symlinks, and those of the user behind `sudo`. Any other may have been
+/// left by a command, to have the next start give away or write to a place of its choosing.
+pub fn ensure_no_planted_link(path: &Path) -> io::Result<()> {
+    const MAX_LINKS: usize = 256;
+    if !rustix::process::geteuid().is_root() {
+        return Ok(());
+    }
+    let (mut unchecked, mut followed) = (vec![path.to_owned()], 0);
+    while let Some(path) = unchecked.pop() {
+        for link in path.ancestors() {
+            let Ok(target) = fs::read_link(link) else { continue };
+            let owner = fs::symlink_metadata(link)?.uid();
+            if owner != 0 && Some(owner) != crate::users::sudo_uid() {
+                let problem =
+                    format!("{link:?} is a symlink of uid {owner}; name its target instead");
+                return Err(io::Error::other(problem));
+            }
+            followed += 1;
+            if followed > MAX_LINKS {
+                return Err(rustix::io::Errno::LOOP.into());
+            }
+            unchecked.push(link.with_file_name("").join(target));
+        }
+    }
+    Ok(())
 }
 
 pub fn nearest_existing(path: &Path) -> &Path {

@@ -52,7 +52,11 @@ impl Checked {
         settings::refuse_retired_variables()?;
         let list = settings.mount_ignore.as_deref().unwrap_or_default();
         let ignore = ipc::ignore::normalise(list, &settings.mount_point).context("MOUNT_IGNORE")?;
-        let mount_point = paths::resolve(Path::new(&settings.mount_point));
+        let resolve = |name: &str, path: &Path| {
+            paths::ensure_no_planted_link(path).with_context(|| format!("{name}={path:?}"))?;
+            anyhow::Ok(paths::resolve(path))
+        };
+        let mount_point = resolve("MOUNT_POINT", Path::new(&settings.mount_point))?;
         let index = settings.computerd_db.as_ref().and_then(Index::file);
         for (name, path) in [
             ("STATE_DIR", settings.state_dir.as_deref()),
@@ -64,7 +68,7 @@ impl Checked {
         ] {
             let Some(path) = path else { continue };
             let inside = path.starts_with(&settings.mount_point)
-                || paths::resolve(path).starts_with(&mount_point);
+                || resolve(name, path)?.starts_with(&mount_point);
             ensure!(!inside, "{name}={path:?}: must be outside the mount point {mount_point:?}");
         }
         let secret = secret::load(settings.rpc_client_secret_file.as_deref())?;
@@ -222,8 +226,7 @@ pub fn spec(config: Config, users: &Users, levels: &Levels) -> Spec {
 }
 
 fn trusted_uids(users: &Users) -> Vec<u32> {
-    let sudo_user = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
-    [0, geteuid().as_raw(), users.workspace.user.uid].into_iter().chain(sudo_user).collect()
+    [0, geteuid().as_raw(), users.workspace.user.uid].into_iter().chain(users::sudo_uid()).collect()
 }
 
 fn host_tag(secret: Option<&str>) -> String {

@@ -178,6 +178,11 @@ pub fn closed_ancestor<'a>(user: Option<&User>, path: &'a Path) -> Option<&'a Pa
     crate::paths::nearest_existing(path.parent()?).ancestors().take_while(closed).last()
 }
 
+/// The user who ran `sudo`.
+pub fn sudo_uid() -> Option<u32> {
+    std::env::var("SUDO_UID").ok()?.parse().ok()
+}
+
 fn privsep_obstacle(workers: &[User; 3]) -> anyhow::Result<Option<String>> {
     if !geteuid().is_root() {
         return Ok(Some("the daemon was not started as root".to_owned()));

@@ -1,6 +1,8 @@
 // Facts about live processes and mounts, and the settings that containers run under.
 
+import { once } from "node:events";
 import { readdirSync, readFileSync, readlinkSync } from "node:fs";
+import { type AddressInfo, createServer } from "node:net";
 import type { Daemon, WorkerName } from "./daemon.ts";
 
 export const WORKERS: WorkerName[] = ["mountd", "execd", "rpcd"];
@@ -42,4 +44,13 @@ export function descriptors(pid: number): string[] {
 export function mountsOf(daemon: Daemon): string[] {
   const lines = readFileSync("/proc/self/mounts", "utf8").split("\n");
   return lines.filter((line) => line.split(" ")[1] === daemon.mount.replaceAll(" ", "\\040"));
+}
+
+/** For a start whose port has to be known beforehand. */
+export async function freePort(): Promise<number> {
+  const probe = createServer().listen(0, "127.0.0.1");
+  await once(probe, "listening");
+  const { port } = probe.address() as AddressInfo;
+  await once(probe.close(), "close");
+  return port;
 }

@@ -174,6 +174,7 @@ impl Sink for Files {
 }
 
 fn append(path: &Path) -> io::Result<File> {
+    crate::paths::ensure_no_planted_link(path)?;
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     File::options().append(true).create(true).mode(0o640).open(path)
 }
