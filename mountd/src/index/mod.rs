@@ -16,8 +16,8 @@ pub use self::rows::Row;
 use crate::version::{nanoseconds, now};
 
 const FORMAT: i64 = 1;
-/// Revs are recorded as used this far ahead, so that most commits need not wait for the disk.
-const RESERVED_REVS: u64 = 1_000_000;
+/// The disk is never more than this many revs behind, so most commits need not wait for it.
+const MAX_UNSYNCED_REVS: u64 = 1_000_000;
 
 #[derive(Debug)]
 pub struct NewerFormat(i64);
@@ -41,8 +41,8 @@ pub struct Ledger {
     pub tree: String,
     pub host_tag: String,
     pub ignore: Vec<String>,
-    /// Every rev in use is at or below this one.
-    pub reserved_rev: u64,
+    /// The highest rev in use.
+    pub rev: u64,
     /// How far the host's changes are applied.
     pub fetch_cursor: Cursor,
     /// The highest rev that may have reached a host.
@@ -66,6 +66,7 @@ pub struct Index {
     pub ledger: Ledger,
     stored: Ledger,
     rev: u64,
+    synced_rev: u64,
     /// The next commit must wait for the disk.
     needs_sync: bool,
     /// The open transaction stands for changes to the tree that nothing else remembers.
@@ -101,6 +102,7 @@ impl Index {
             ledger,
             stored,
             rev: 0,
+            synced_rev: 0,
             needs_sync: false,
             covers_changes: false,
         };
@@ -109,7 +111,8 @@ impl Index {
             index.ledger = index.stored.clone();
         }
         // The clock keeps revs rising when the index is lost or restored from a backup.
-        index.rev = index.ledger.reserved_rev.max(nanoseconds(now()).max(0) as u64 / 1000);
+        let (clock, stored) = (nanoseconds(now()).max(0) as u64 / 1000, index.ledger.rev);
+        index.rev = if clock > stored { clock } else { stored + MAX_UNSYNCED_REVS };
         Ok(index)
     }
 
@@ -197,10 +200,8 @@ impl Index {
     }
 
     pub fn commit(&mut self) -> Result<()> {
-        if self.rev > self.ledger.reserved_rev {
-            self.ledger.reserved_rev = self.rev + RESERVED_REVS;
-            self.needs_sync = true;
-        }
+        self.ledger.rev = self.rev;
+        self.needs_sync |= self.rev >= self.synced_rev + MAX_UNSYNCED_REVS;
         if self.ledger != self.stored {
             self.set_state("ledger", Some(&serde_json::to_vec(&self.ledger)?))?;
         }
@@ -211,7 +212,7 @@ impl Index {
             let mut log = self.path.clone().into_os_string();
             log.push("-wal");
             std::fs::File::open(log)?.sync_data()?;
-            self.needs_sync = false;
+            (self.needs_sync, self.synced_rev) = (false, self.rev);
         }
         Ok(())
     }

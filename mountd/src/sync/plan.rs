@@ -235,7 +235,8 @@ impl<'a> Planner<'a> {
         }
         let (pushed, current) = (entry.version.summary(), row.version.summary());
         let is_unsent = row.rev > self.index.ledger.offered_rev;
-        let is_about_current = entry.prior().is_some() && entry.prior() == current.digest();
+        let is_about_current =
+            !is_unsent && entry.prior().is_some() && entry.prior() == current.digest();
         let last = row.history.known.len() - 1;
         row.history.known.iter().enumerate().any(|(position, known)| {
             let was_fetched = !known.pushed && known.summary == pushed;
