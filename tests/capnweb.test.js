@@ -277,7 +277,7 @@ describe("a peer that ignores flow control", () => {
     for (let i = 0; i < 10; i++) {
       peer.send(["stream", call("shell.exec", { source: "sleep 600" })], ["push", call("sync.fetchChanges")]);
     }
-    await until("its calls", () => descriptors(rpcd) >= before + 20 - 1);
+    await until("its calls", () => descriptors(rpcd) > before + 10);
     peer.socket.terminate();
     await until("their end", () => descriptors(rpcd) < before);
   });

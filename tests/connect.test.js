@@ -119,8 +119,9 @@ test("a dial that is stuck or refused ends, is logged, and blocks no other", asy
   await within("the dial to be given up", ended);
 
   const refusing = await startHost(t, { upgrade: (_, socket) => socket.end("HTTP/1.1 403 No\r\n\r\n") });
-  assert.equal((await post(daemon, { base: refusing.base }))[0], 200);
+  assert.equal((await post(daemon, { base: refusing.base, api: "/api?token=hush" }))[0], 200);
   await daemon.waitForLog(/cannot dial ws:.*answered with 403/);
+  assert.doesNotMatch(daemon.log, /hush/);
 });
 
 test("over TLS, by name, only to a host whose certificate is trusted", needs("openssl"), async (t) => {

@@ -26,8 +26,6 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 struct Target {
     health: Uri,
     api: Uri,
-    /// `api`, as the answer and the log spell it.
-    ws: String,
     patience: Duration,
 }
 
@@ -50,9 +48,11 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
     };
     let (replace, mut replaced) = tokio::sync::oneshot::channel();
     *daemon.dialled.lock() = Some(replace);
-    let answer = super::json(format!("{}\n", json!({"ok": true, "ws": target.ws})));
+    let api = target.api;
+    let url = api.to_string().replacen("http", "ws", 1);
+    let answer = super::json(format!("{}\n", json!({"ok": true, "ws": url})));
     tokio::spawn(async move {
-        let Target { api, ws, .. } = target;
+        let ws = origin(&api);
         let request = dial::request(api, daemon.config.secret.as_deref());
         let dial = timeout(ATTEMPT_TIMEOUT, dial::websocket(&client, request));
         let dialled = tokio::select! {
@@ -74,6 +74,13 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
         }
     });
     answer
+}
+
+/// For the log: the rest of a URL may hold a password or a token.
+fn origin(api: &Uri) -> String {
+    let scheme = api.scheme_str().unwrap_or_default().replacen("http", "ws", 1);
+    let authority = api.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+    format!("{scheme}://{}", authority.unwrap_or_default())
 }
 
 fn unanswered(when: &str) -> anyhow::Error {
@@ -104,8 +111,7 @@ impl Target {
         let (health, api) = (url("health")?, url("api")?);
         let ms = body["healthTimeoutMs"].as_f64().filter(|ms| *ms > 0.0);
         let ms = ms.unwrap_or(DEFAULT_PATIENCE_MS).min(MAX_PATIENCE_MS);
-        let ws = api.to_string().replacen("http", "ws", 1);
-        Ok(Self { health, api, ws, patience: Duration::from_micros((ms * 1000.0) as u64) })
+        Ok(Self { health, api, patience: Duration::from_micros((ms * 1000.0) as u64) })
     }
 
     async fn wait_until_healthy(&self) -> anyhow::Result<Client> {
