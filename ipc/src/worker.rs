@@ -87,6 +87,10 @@ fn start(role: Role) -> anyhow::Result<(Config, Channel)> {
     if role == Role::Mountd {
         process::umask(rustix::fs::Mode::empty());
     }
+    #[cfg(target_env = "gnu")]
+    if role == Role::Rpcd && cfg!(target_feature = "crt-static") {
+        resolve_names_without_modules();
+    }
 
     let mut protections = confine::apply(role, setup.confinement)?;
     // Changing ids clears the parent-death signal, so it comes after.
@@ -116,6 +120,18 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// A static binary would load the modules that `nsswitch.conf` names, built for another C library.
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code)]
+fn resolve_names_without_modules() {
+    use std::ffi::{c_char, c_int};
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    }
+    // SAFETY: both are C strings, and there is no other thread to be in a look-up.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 
 /// Threads share descriptors, which therefore stay open until the last thread has left the kernel.

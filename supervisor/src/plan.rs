@@ -37,6 +37,8 @@ const RPCD_READS: [&str; 10] = [
     "/usr/local/share/ca-certificates",
     "/var/lib/ca-certificates",
 ];
+/// SQLite reads these, and so does the `getrandom` crate in a static binary.
+const RANDOM_DEVICES: [&str; 2] = ["/dev/random", "/dev/urandom"];
 const CERTIFICATE_VARIABLES: [&str; 2] = ["SSL_CERT_FILE", "SSL_CERT_DIR"];
 
 /// What can be checked without changing anything.
@@ -209,7 +211,7 @@ pub fn spec(config: Config, users: &Users, levels: &Levels) -> Spec {
     let mut confinement = Confinement { identity: users.identity(role), ..Default::default() };
     let mut env: Vec<(OsString, OsString)> = Vec::new();
     match role {
-        Role::Mountd => confinement.readable = vec!["/proc/self".into(), "/dev/urandom".into()],
+        Role::Mountd => confinement.readable = vec!["/proc/self".into()],
         Role::Execd => {}
         Role::Rpcd => {
             confinement.readable = RPCD_READS.map(PathBuf::from).into();
@@ -222,6 +224,7 @@ pub fn spec(config: Config, users: &Users, levels: &Levels) -> Spec {
             }
         }
     }
+    confinement.readable.extend(RANDOM_DEVICES.map(PathBuf::from));
     Spec { config, confinement, log_level: levels.of(role.name()), env }
 }
 
