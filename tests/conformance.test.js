@@ -20,8 +20,8 @@ naptime = 0.02
 entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 `;
 
-/** The mount is nodev, and mountd cannot make device nodes. */
-const RULED_OUT = /::(block|char)$|^mknod::device_files/;
+/** The mount is nodev and makes no device nodes. link_count_max skips itself: libc knows no limit for FUSE. */
+const RULED_OUT = /::(block|char)$|^link::link_count_max$/;
 
 const FSX_SETTINGS = `
 flen = 1300000
@@ -42,7 +42,9 @@ test(
   "every pjdfstest case that passes on the disk passes on the mount",
   needs("root", "fuse", "pjdfstest"),
   async (t) => {
-    const daemon = await startDaemon(t, { backend: "fuse", seed: "chmod 755 ." });
+    const daemon = await startDaemon(t, { backend: "fuse" });
+    // Some cases run as other users.
+    await daemon.sh("chmod 755 .");
     writeFileSync(`${daemon.dir}/pjdfstest.toml`, PJDFSTEST_SETTINGS);
     const resultsIn = async (dir) => {
       const { stdout } = await run(["pjdfstest", "-c", `${daemon.dir}/pjdfstest.toml`, "-p", dir], { cwd: daemon.tmp });

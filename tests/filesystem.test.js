@@ -116,7 +116,7 @@ describe("the FUSE fast path", needs("fuse"), () => {
 
   test("warm reads stay in the kernel", async (t) => {
     const daemon = await startDaemon(t, { backend: "fuse", seed: "for i in $(seq 500); do echo $i > f$i; done" });
-    const look = "ls -l; cat ./*; for i in $(seq 500); do test ! -e absent$i; done";
+    const look = "ls; stat ./*; cat ./*; for i in $(seq 500); do test ! -e absent$i; done";
     assert((await requestsDuring(daemon, `${look}; ${look}`)) > 0);
     const warm = await requestsDuring(daemon, look);
     assert(warm < 50, `${warm} requests reached mountd`);
