@@ -7,6 +7,7 @@ use anyhow::Context;
 use clap::Args;
 use futures_util::SinkExt;
 use rpcd::api::{Job, Limits, NewJob, job_path};
+use supervisor::settings::{quantity, size};
 use tokio_tungstenite::tungstenite::Message;
 
 use crate::client::{Target, read_json};
@@ -47,7 +48,7 @@ pub struct Exec {
     timeout: Option<u64>,
 
     /// Limit its memory, as in 512m or 2g
-    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    #[arg(long, value_name = "BYTES", value_parser = size)]
     memory: Option<u64>,
 
     /// Limit its processes and threads
@@ -144,20 +145,6 @@ fn milliseconds(text: &str) -> Result<u64, &'static str> {
     quantity(text, &units).ok_or("must be a time such as 90, 1.5s, 500ms, 10m or 2h")
 }
 
-fn bytes(text: &str) -> Result<u64, &'static str> {
-    let units = ["", "k", "m", "g", "t"].into_iter().zip(0..).map(|(u, n)| (u, 1024f64.powi(n)));
-    let text = text.trim().trim_end_matches(['b', 'B']).trim_end_matches('i');
-    quantity(text, &units.collect::<Vec<_>>()).ok_or("must be a size such as 512m or 2g")
-}
-
-fn quantity(text: &str, units: &[(&str, f64)]) -> Option<u64> {
-    let number = text.trim().trim_end_matches(char::is_alphabetic);
-    let unit = &text.trim()[number.len()..];
-    let (_, scale) = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit))?;
-    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
-    Some((number * scale).ceil() as u64)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -166,10 +153,8 @@ mod tests {
     fn reads_times_and_sizes_as_people_write_them() {
         let times = ["90", "1.5s", "500ms", "10 M", "0.0001"].map(milliseconds);
         assert_eq!(times, [90_000, 1500, 500, 600_000, 1].map(Ok));
-        let sizes = ["4096", "512m", "2GiB", "1.5KB"].map(bytes);
+        let sizes = ["4096", "512m", "2GiB", "1.5KB"].map(size);
         assert_eq!(sizes, [4096, 512 << 20, 2 << 30, 1536].map(Ok));
-        assert!(
-            ["", "-1", "1x", "inf"].iter().all(|bad| milliseconds(bad).or(bytes(bad)).is_err())
-        );
+        assert!(["", "-1", "1x", "inf"].iter().all(|bad| milliseconds(bad).or(size(bad)).is_err()));
     }
 }

@@ -266,6 +266,10 @@ impl Job<'_> {
         self.input.abandon(Error::Ended);
         self.info.last_seq += 1;
         self.info.exit = Some(exit);
+        if self.retention.is_zero() {
+            let forgotten = self.keeper.registry.forget(&self.info.id, &self.log);
+            return self.check_log(forgotten);
+        }
         // Whoever hears of the exit may use the id again at once.
         self.save();
     }

@@ -4,7 +4,7 @@ mod allocator;
 pub mod api;
 pub mod capnweb;
 mod daemon;
-mod daemond;
+pub mod daemond;
 mod http;
 mod jobs;
 mod rpc;

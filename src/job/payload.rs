@@ -31,7 +31,9 @@ impl Request {
                     .context("the payload is not base64")?;
                 *word = String::from_utf8(bytes).context("the payload is not UTF-8")?;
             }
-            if let Some(request) = serde_json::from_str(word).ok().and_then(Self::from_payload) {
+            if let Some(request) =
+                rpcd::daemond::parse_json(word.as_bytes()).and_then(Self::from_payload)
+            {
                 return Ok(request);
             }
         }

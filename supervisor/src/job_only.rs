@@ -58,9 +58,14 @@ pub fn run() -> ExitCode {
     let logging = LogSettings::default();
     let code = crate::run_plan(&logging, None, || {
         detached?;
+        rustix::thread::set_name(c"computerd")?;
         let (place, config) =
             Channel::new(std::io::stdin().as_fd().try_clone_to_owned()?).recv()?;
-        Ok((plan(&place, config, &logging)?, Tenancy(place)))
+        let plan = plan(&place, config, &logging)?;
+        // systemd-tmpfiles leaves a locked directory alone, however old its contents.
+        let state_dir = open_own(&place.state_dir, OFlags::DIRECTORY)?;
+        let _ = state_dir.try_lock_shared();
+        Ok((plan, (state_dir, Tenancy(place))))
     });
     if code == ExitCode::FAILURE { code } else { ExitCode::SUCCESS }
 }

@@ -71,7 +71,7 @@ async fn read(server: &Arc<Server>, reader: ReadHalf<'_>, outbox: &Outbox) -> an
                 "seed daemon: a request may have at most {MAX_LINE_BYTES} bytes"
             ));
             outbox.respond(Response { reply_to: Value::Null, answer }, turn);
-        } else if let Ok(request @ Value::Object(_)) = serde_json::from_slice(&line) {
+        } else if let Some(request @ Value::Object(_)) = json::parse_json(&line) {
             // Tasks start in this order, and closing the connection does not undo them.
             let (server, outbox) = (server.clone(), outbox.clone());
             tokio::spawn(async move {

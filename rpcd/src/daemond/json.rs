@@ -41,6 +41,30 @@ pub fn encode_open(object: &Value) -> Vec<u8> {
     out
 }
 
+/// JavaScript strings may hold half a surrogate pair, which here becomes U+FFFD, as in Node's UTF-8.
+pub fn parse_json(bytes: &[u8]) -> Option<Value> {
+    serde_json::from_slice(bytes).ok().or_else(|| {
+        let mut text = String::from_utf8_lossy(bytes).into_owned().into_bytes();
+        let unit_at = |text: &[u8], at: usize| {
+            let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
+            u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+        };
+        let mut at = 0;
+        while at < text.len() {
+            at += match (unit_at(&text, at), unit_at(&text, at + 6)) {
+                (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
+                (Some(0xd800..0xe000), _) => {
+                    text[at + 2..at + 6].copy_from_slice(b"fffd");
+                    6
+                }
+                _ if text[at] == b'\\' => 2,
+                _ => 1,
+            };
+        }
+        serde_json::from_slice(&text).ok()
+    })
+}
+
 /// Makes any value a string, and `null` nothing.
 pub fn text(value: &Value) -> Option<String> {
     match value {
@@ -57,6 +81,12 @@ pub fn milliseconds(value: &Value) -> Option<Duration> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn replaces_only_unpaired_surrogates() {
+        let parsed = super::parse_json(br#""\ud83d \ud83d\ude00 \\ud83d \ude00""#);
+        assert_eq!(parsed.unwrap(), "\u{fffd} 😀 \\ud83d \u{fffd}");
+    }
+
     #[test]
     fn writes_only_ascii() {
         assert_eq!(super::encode("é\n😀\"a"), br#""\u00e9\n\ud83d\ude00\"a""#);

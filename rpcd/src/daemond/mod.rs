@@ -20,6 +20,7 @@ use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, UnixListener};
 
 use self::events::Subscribers;
+pub use self::json::parse_json;
 use crate::jobs::Jobs;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
@@ -35,7 +36,11 @@ struct Server {
 }
 
 /// Serves in the background.
-pub fn start(config: JobSocketConfig, jobs: Jobs, supervisor: Option<Channel>) -> io::Result<()> {
+pub(crate) fn start(
+    config: JobSocketConfig,
+    jobs: Jobs,
+    supervisor: Option<Channel>,
+) -> io::Result<()> {
     let socket = std::os::unix::net::UnixListener::from(config.listener.clone().into_owned()?);
     let sse = std::net::TcpListener::from(config.sse_listener.clone().into_owned()?);
     socket.set_nonblocking(true)?;
