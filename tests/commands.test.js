@@ -98,7 +98,10 @@ test("empty sources, fatal signals and interactive shells", needs("bash"), async
   const { exec } = await start(t);
   const sources = ["", "# comment", "kill -SEGV $$", "kill -40 $$", "bash -ic true", "kill 0; sleep 600"];
   const results = await Promise.all(sources.map((source) => exec(source)));
-  assert.deepEqual(results.map(({ code }) => code), [0, 0, 139, 168, 0, 143]);
+  assert.deepEqual(
+    results.map(({ code }) => code),
+    [0, 0, 139, 168, 0, 143],
+  );
 });
 
 for (const unprivileged of [false, true]) {
@@ -121,12 +124,15 @@ for (const unprivileged of [false, true]) {
 test("a command cannot touch its keeper or the logs", needs("root"), async (t) => {
   const { daemon, exec } = await start(t);
   const jobs = (await sh(`echo ${daemon.stateDir}/*/jobs`)).trim();
-  const { stdout } = await exec(`for try in "kill $PPID" "ls /proc/$PPID/fd" "ls ${jobs}"; do $try || echo refused; done`);
+  const { stdout } = await exec(
+    `for try in "kill $PPID" "ls /proc/$PPID/fd" "ls ${jobs}"; do $try || echo refused; done`,
+  );
   assert.equal(stdout, "refused\n".repeat(3));
 });
 
 test("with the log's disk full, commands still run and their output arrives", needs("root"), async (t) => {
-  const prepare = ({ stateDir }) => sh(`mkdir ${stateDir}; mount -t tmpfs -o size=4m,nr_inodes=64,mode=755 none ${stateDir}`);
+  const prepare = ({ stateDir }) =>
+    sh(`mkdir ${stateDir}; mount -t tmpfs -o size=4m,nr_inodes=64,mode=755 none ${stateDir}`);
   const { daemon, exec } = await start(t, { prepare });
   for (const fill of ["cat /dev/zero > fill", "touch $(seq 64)"]) {
     await sh(`${fill} || true`, { cwd: daemon.stateDir });
@@ -137,7 +143,7 @@ test("with the log's disk full, commands still run and their output arrives", ne
 
 test("a script that has just been pushed is never busy", FUSE, async (t) => {
   const { daemon, exec } = await start(t, { backend: "fuse" });
-  const remote = await attach(t, daemon);
+  const remote = await attach(daemon);
   let pushing = true;
   const others = times(2, async () => {
     while (pushing) await exec("true");

@@ -63,7 +63,9 @@ test("reads its arguments as daemond's launcher does", async (t) => {
 
 test("fifty launchers at once give one daemon", async (t) => {
   const launcher = new Launcher(t);
-  const results = await Promise.all(Array.from({ length: 50 }, (_, n) => launcher.call({ command: "echo", args: [n] })));
+  const results = await Promise.all(
+    Array.from({ length: 50 }, (_, n) => launcher.call({ command: "echo", args: [n] })),
+  );
   assert.deepEqual(
     results.map(({ command }) => command.stdout),
     results.map((_, n) => `${n}\n`),
@@ -149,7 +151,10 @@ test("the package's command lines carry any text, with no Node", async (t) => {
     const result = parseSeedInvocationOutput(`a banner\r\n${succeeded(argv[2], await launcher.run(argv))}\r\n`);
     assert.equal(result.command.stdout, AWKWARD);
   }
-  assert.deepEqual(launcher.stateFiles.map((file) => JSON.parse(readFileSync(file)).name), [config.name]);
+  assert.deepEqual(
+    launcher.stateFiles.map((file) => JSON.parse(readFileSync(file)).name),
+    [config.name],
+  );
 });
 
 test("the package names what is wrong", async (t) => {

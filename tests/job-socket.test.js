@@ -82,7 +82,12 @@ test("a detached job is watched, waited for and killed from any connection", asy
   await client.ask("kill", { kill: jobId, signal: "SIGNOPE" });
   assert.deepEqual(pick(await client.ask("wait", { jobId, timeoutMs: 50 }), "status", "exitCode"), ["running", null]);
   await client.ask("kill", { jobId });
-  assert.deepEqual(pick(await waited, "status", "exitCode", "signal", "stdout"), ["exited", null, "SIGTERM", "ready\n"]);
+  assert.deepEqual(pick(await waited, "status", "exitCode", "signal", "stdout"), [
+    "exited",
+    null,
+    "SIGTERM",
+    "ready\n",
+  ]);
   assert.deepEqual(await client.ask("status", { status: jobId }), await waited);
 });
 
@@ -181,7 +186,10 @@ test("the socket and SSE carry all five events", async (t) => {
   );
 
   await client.sh("true");
-  assert.deepEqual(client.messages.slice(-2).map(({ type, payload }) => payload.type ?? type), ["command.exit", "exec_result"]);
+  assert.deepEqual(
+    client.messages.slice(-2).map(({ type, payload }) => payload.type ?? type),
+    ["command.exit", "exec_result"],
+  );
   await client.ask("unsubscribe");
   await client.sh("true");
   assert.equal(client.events.length, 7);
@@ -194,7 +202,10 @@ test("bad lines are skipped, and a client that half-closes gets its answer in AS
   const request = JSON.stringify({ type: "exec", token, payload: { command: "echo", args: ["😀"] } });
   socket.write(`\n{oops\nnull\n${"[".repeat(100_000)}\n${"x".repeat(70 << 20)}\n`);
   for (const byte of Buffer.from(`${request}\r\n`)) socket.write(Uint8Array.of(byte));
-  const lines = Buffer.concat(await socket.end().toArray()).toString("latin1").trim().split("\n");
+  const lines = Buffer.concat(await socket.end().toArray())
+    .toString("latin1")
+    .trim()
+    .split("\n");
   const [overlong, answer] = lines.map((line) => JSON.parse(line));
   assert.equal(lines.length, 2);
   assert.match(overlong.payload.message, /at most 33554432 bytes/);
@@ -226,7 +237,8 @@ test("attached output past the cap ends the job with an error that names the cap
 test("jobs and their events outlast both workers, and a stop", async (t) => {
   const { launcher, client } = await startJobs(t);
   const source = "echo one; read x; echo $x; until [ -e go ]; do sleep 0.05; done; exit 4";
-  const { jobId } = (await client.send("exec", { command: source, shell: true, detach: true, stdin: true }, "old")).payload;
+  const { jobId } = (await client.send("exec", { command: source, shell: true, detach: true, stdin: true }, "old"))
+    .payload;
   await client.untilOutput(jobId, /one/);
   for (const name of ["execd", "rpcd"]) process.kill(workerOf(launcher.state, name), "SIGKILL");
   await once(client.socket, "close");
@@ -262,7 +274,11 @@ test("JOB_SOCKET serves jobs as the workspace user, without the secret", needs("
   const env = { JOB_SOCKET: socket, JOB_SSE_PORT: "0", OTHER: "kept", COPY: secret };
   const daemon = await startDaemon(t, { backend: "fuse", secret, env });
   const source = "echo $(id -u) $PWD $OTHER; env | grep -c a-secret; echo made > file";
-  const { token, command, daemon: about } = await launcher.call({ command: source, shell: true, detach: true }, "--socket", socket);
+  const {
+    token,
+    command,
+    daemon: about,
+  } = await launcher.call({ command: source, shell: true, detach: true }, "--socket", socket);
   assert.deepEqual([about.reused, about.pid], [true, daemon.pid]);
 
   const { shell, exec } = await connect(t, daemon);

@@ -37,7 +37,14 @@ for (const version of ["0.10", "0.12"]) {
 }
 
 test("the directory and the layers of the environment", async (t) => {
-  const env = { TZ: "UTC", LC_TIME: "C", OTHER: "no", COMPUTER_VAR_A: "1", COMPUTER_VAR_B: "2", EXEC_SHELL: "/bin/bash" };
+  const env = {
+    TZ: "UTC",
+    LC_TIME: "C",
+    OTHER: "no",
+    COMPUTER_VAR_A: "1",
+    COMPUTER_VAR_B: "2",
+    EXEC_SHELL: "/bin/bash",
+  };
   const { daemon, exec } = await start(t, { env });
   const { stdout } = await exec('echo "$0 $PWD $TZ $LC_TIME [$OTHER$COMPUTER_VAR_A] $A $B"', { env: { B: "a b" } });
   assert.equal(stdout, `/bin/bash ${daemon.mount} UTC C [] 1 a b\n`);
@@ -79,7 +86,8 @@ test("an id is busy while it runs, and then starts afresh", async (t) => {
   assert.deepEqual(reasons, Array(7).fill("EEXEC_BUSY exec id x is already running"));
   release(daemon);
   await eventsOf(attempts.find(({ value }) => value).value);
-  for (let round = 0; round < 30; round++) assert.equal((await exec(`echo ${round}`, { id: "x" })).stdout, `${round}\n`);
+  for (let round = 0; round < 30; round++)
+    assert.equal((await exec(`echo ${round}`, { id: "x" })).stdout, `${round}\n`);
   assert.equal((await outputOf(await eventsOf(shell.getExec({ id: "x" })))).stdout, "29\n");
 });
 
@@ -128,7 +136,12 @@ test("a full stream blocks the command, and its timeout keeps running", async (t
 
 test("killExec sends one signal", async (t) => {
   const { shell } = await start(t);
-  for (const [signal, code] of [[undefined, 143], ["SIGKILL", 137], ["SIGINT", 130], ["SIGHUP", 129]]) {
+  for (const [signal, code] of [
+    [undefined, 143],
+    ["SIGKILL", 137],
+    ["SIGINT", 130],
+    ["SIGHUP", 129],
+  ]) {
     const { id, events } = await shell.exec({ source: "exec sleep 600", timeoutMs: 0 });
     assert.equal(await shell.killExec({ id, signal }), undefined);
     assert.equal((await outputOf(events)).code, code);

@@ -3,11 +3,18 @@
 use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use ipc::config::ExecdConfig;
 use ipc::jobs::{Error, Limits, Reply};
+
+/// Moves execd, and with it the jobs that have no limits, to where the others' weights count against them.
+pub fn join_shared(parent: &Path) -> io::Result<()> {
+    let shared = parent.join("shared");
+    fs::create_dir_all(&shared)?;
+    fs::write(shared.join("cgroup.procs"), "0")
+}
 
 pub struct Cgroup(PathBuf);
 

@@ -152,7 +152,7 @@ pub struct Limits {
     pub memory_bytes: Option<u64>,
     /// Threads count too.
     pub processes: Option<u64>,
-    /// Relative to other jobs with limits, whose weight is 100 unless set.
+    /// Unless set it is 100, as it is for all jobs without limits together.
     pub cpu_weight: Option<u64>,
 }
 
@@ -254,6 +254,6 @@ pub enum Cause {
 pub struct Usage {
     pub wall: Duration,
     pub cpu: Duration,
-    /// Of the whole job if it has a memory limit, else of its largest process.
+    /// Of the whole job if it has limits, else of its largest process.
     pub peak_memory_bytes: u64,
 }

@@ -148,7 +148,9 @@ export class JobClient {
 
   /** Waits until a job's stdout matches. */
   untilOutput(jobId: unknown, pattern: RegExp): Promise<RegExpExecArray> {
-    return until(`${pattern} from a job`, async () => pattern.exec(String((await this.ask("status", { jobId })).stdout)));
+    return until(`${pattern} from a job`, async () =>
+      pattern.exec(String((await this.ask("status", { jobId })).stdout)),
+    );
   }
 }
 

@@ -21,7 +21,13 @@ const HANG_UP_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub enum Answer {
     Plain(&'static str, Value),
-    Snapshot(Snapshot),
+    Snapshot(Box<Snapshot>),
+}
+
+impl From<Snapshot> for Answer {
+    fn from(snapshot: Snapshot) -> Self {
+        Self::Snapshot(Box::new(snapshot))
+    }
 }
 
 impl Answer {

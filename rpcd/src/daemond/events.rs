@@ -17,7 +17,7 @@ const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
 pub enum Outbound {
     Event(Bytes),
-    Response(Box<Response>),
+    Response(Response),
 }
 
 /// With the room that it takes up until it has been written.
@@ -40,7 +40,7 @@ impl Outbox {
     }
 
     pub fn respond(&self, response: Response, turn: OwnedSemaphorePermit) {
-        let _ = self.queue.send((Outbound::Response(Box::new(response)), turn));
+        let _ = self.queue.send((Outbound::Response(response), turn));
     }
 
     fn notify(&self, event: &Bytes) {

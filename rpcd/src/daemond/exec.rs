@@ -52,9 +52,9 @@ pub async fn exec(
     let info = publisher.follower.info.clone();
     if detach && info.pid.is_some() {
         tokio::spawn(publisher.run());
-        return Ok(Answer::Snapshot(Snapshot::empty(info, 0)));
+        return Ok(Snapshot::empty(info, 0).into());
     }
-    attend(publisher, Snapshot::empty(info, usize::MAX)).await.map(Answer::Snapshot)
+    attend(publisher, Snapshot::empty(info, usize::MAX)).await.map(Answer::from)
 }
 
 fn no_command() -> Answer {

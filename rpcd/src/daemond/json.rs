@@ -21,7 +21,11 @@ impl Formatter for AsciiOnly {
         }
         text.encode_utf16().try_for_each(|unit| match unit {
             ..0x80 => out.write_all(&[unit as u8]),
-            _ => write!(out, "\\u{unit:04x}"),
+            _ => {
+                let mut escape = *br"\u0000";
+                hex::encode_to_slice(unit.to_be_bytes(), &mut escape[2..]).expect("four digits");
+                out.write_all(&escape)
+            }
         })
     }
 }

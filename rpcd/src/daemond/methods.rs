@@ -65,7 +65,7 @@ async fn dispatch(
                 "stdin" => job.write(payload).await,
                 _ => job.close_stdin().await,
             };
-            snapshot.map(Answer::Snapshot).map_err(|error| job.explain(kind, error))
+            snapshot.map(Answer::from).map_err(|error| job.explain(kind, error))
         }
         _ => bail!("unknown message type {kind:.200}"),
     }
