@@ -151,7 +151,7 @@ fn divide(base: &Path, controllers: &[&str], execd: Option<&User>) -> anyhow::Re
         write(cgroup.join("cgroup.subtree_control"), &enable.join(" "))?;
     }
     // To move a process, one must be allowed to write to the cgroup above both ends.
-    for path in [jobs.clone(), base.join("cgroup.procs")] {
+    for path in [jobs.clone(), jobs.join("cgroup.procs"), base.join("cgroup.procs")] {
         std::os::unix::fs::chown(path, execd.map(|user| user.uid), None)?;
     }
     Ok(jobs)
