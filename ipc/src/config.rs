@@ -79,6 +79,8 @@ pub struct MountdConfig {
 pub struct FuseConnection {
     /// Blocking.
     pub device: Fd,
+    /// The same connection, with a list of unanswered requests of its own.
+    pub clone_of_device: Fd,
     /// The kernel's first request, read from `device` and not answered.
     pub init_request: Vec<u8>,
     /// A memfd, empty at first, for the node table.

@@ -53,13 +53,13 @@ const BOTH: &[c_long] = &[
 const MOUNTD: &[c_long] = &[
     SYS_openat2, SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat,
     SYS_renameat2, SYS_fchmod, SYS_fchmodat, SYS_fchown, SYS_fchownat, SYS_utimensat, SYS_truncate,
-    SYS_fallocate, SYS_flock, SYS_readahead, SYS_statfs, SYS_fstatfs, SYS_name_to_handle_at,
+    SYS_fallocate, SYS_statfs, SYS_fstatfs,
     SYS_fsync, SYS_fdatasync, SYS_syncfs, SYS_sync_file_range, SYS_msync,
     SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr,
     SYS_listxattr, SYS_llistxattr, SYS_flistxattr,
     SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr,
     SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
-    SYS_sched_setaffinity, SYS_setpriority,
+    SYS_close_range,
     #[cfg(target_arch = "x86_64")] SYS_mkdir,
     #[cfg(target_arch = "x86_64")] SYS_rmdir,
     #[cfg(target_arch = "x86_64")] SYS_unlink,
@@ -80,11 +80,13 @@ pub fn apply(role: Role) -> anyhow::Result<()> {
         (SYS_tgkill, one_of(0, &[std::process::id().into()])?),
         (SYS_prlimit64, one_of(0, &[0])?),
         (SYS_prctl, one_of(0, &[PR_SET_NAME as u64, PR_GET_NAME as u64, PR_GET_AUXV])?),
-        (SYS_ioctl, one_of(1, &[FIONBIO, FIONREAD, FIOCLEX, FICLONE, FUSE_DEV_IOC_CLONE])?),
+        (SYS_ioctl, one_of(1, &[FIONBIO, FIONREAD, FIOCLEX])?),
     ]);
     if role == Role::Rpcd {
         let families = [AF_INET, AF_INET6, AF_UNIX, AF_NETLINK].map(|family| family as u64);
         allowed.insert(SYS_socket, one_of(0, &families)?);
+    } else {
+        allowed.insert(SYS_unshare, one_of(0, &[CLONE_FILES as u64])?);
     }
     // A filter cannot see the flags of `clone3`. On `ENOSYS`, the C library uses `clone`.
     let clone3 = BTreeMap::from([(SYS_clone3, vec![])]);
@@ -95,7 +97,6 @@ pub fn apply(role: Role) -> anyhow::Result<()> {
 }
 
 const PR_GET_AUXV: u64 = 0x4155_5856;
-const FUSE_DEV_IOC_CLONE: u64 = 0x8004_e500;
 
 fn rule(argument: u8, test: SeccompCmpOp, value: u64) -> anyhow::Result<SeccompRule> {
     let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?;

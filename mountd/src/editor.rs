@@ -23,6 +23,9 @@ const EFFECTS_PER_ANNOUNCEMENT: usize = 512;
 /// How often a change is tried again when a command gets in its way.
 const ATTEMPTS: usize = 8;
 
+/// Of a directory that is made only because something in it is.
+pub const PARENT_MODE: u32 = 0o755;
+
 pub struct Dir {
     pub handle: Handle,
     pub inode: Inode,
@@ -92,7 +95,7 @@ impl<'a> Editor<'a> {
         let mut dir = self.open_dir("")?.ok_or(Errno::NOENT)?;
         for prefix in path::prefixes(path) {
             let name = path::split(prefix).1.as_bytes();
-            if let Some(stat) = self.make_dir(&dir, name, 0o755, policy)? {
+            if let Some(stat) = self.make_dir(&dir, name, PARENT_MODE, policy)? {
                 policy.made_parent(prefix, &stat)?;
             }
             dir = dir.open_child(name)?;

@@ -14,7 +14,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::changes::Mark;
-use crate::editor::{Dir, Editor, Policy};
+use crate::editor::{Dir, Editor, PARENT_MODE, Policy};
 use crate::staging::{self, hand_over};
 use crate::tree::{Handle, KEEP_TIME, Stat, present, time_from_ms};
 use crate::workspace::{Files, Workspace};
@@ -169,7 +169,7 @@ impl Workspace {
                 let stat = editor.place(&dir, name.as_bytes(), &batch, 0, policy)?;
                 self.files.changes.note(|marks| marks.mark_inode(stat.inode, 0..u64::MAX));
             } else if !name.is_empty() {
-                editor.make_dir(&dir, name.as_bytes(), mode.unwrap_or(0o755), policy)?;
+                editor.make_dir(&dir, name.as_bytes(), mode.unwrap_or(PARENT_MODE), policy)?;
                 editor.adjust(&dir, name.as_bytes(), FileType::Directory, |dir| {
                     mode.map_or(Ok(()), |mode| dir.set_mode(mode))?;
                     mtime_ms.map_or(Ok(()), |ms| dir.set_times(KEEP_TIME, time_from_ms(ms)))

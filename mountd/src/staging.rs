@@ -1,7 +1,5 @@
 //! Where new files are put together, so that each enters the tree whole, by one rename.
 
-use std::sync::Arc;
-
 use ipc::config::User;
 use parking_lot::Mutex;
 use rustix::fs::{self, Mode, OFlags};
@@ -22,7 +20,8 @@ pub struct Staging {
     pub state: Handle,
     parent: Handle,
     name: &'static str,
-    in_use: Mutex<Option<Arc<Handle>>>,
+    /// How many batches there are.
+    batches: Mutex<usize>,
 }
 
 impl Staging {
@@ -33,34 +32,31 @@ impl Staging {
         let (parent, name) = if crosses_mounts { (tree, HIDDEN_NAME) } else { (&state, "staging") };
         // Through the tree's handle, so that a staged file has the identity that it will keep.
         let parent = tree.adopt(rustix::io::fcntl_dupfd_cloexec(parent, 0)?);
-        Ok(Self { state, parent, name, in_use: Mutex::default() })
+        Ok(Self { state, parent, name, batches: Mutex::default() })
     }
 
     /// A batch whose files are named after `id`.
     pub fn batch(&self, id: String) -> Result<Batch<'_>> {
-        let mut in_use = self.in_use.lock();
-        let dir = match &*in_use {
-            Some(dir) => dir.clone(),
-            None => {
-                match self.parent.insisting(|| fs::mkdirat(&self.parent, self.name, Mode::RWXU)) {
-                    Ok(()) | Err(Errno::EXIST) => {}
-                    Err(errno) => return Err(errno),
-                }
-                let dir = self.parent.open(self.name, OFlags::RDONLY | OFlags::DIRECTORY)?;
-                // A command could have prepared one, to swap files that are about to be given away.
-                if dir.stat()?.uid != rustix::process::geteuid().as_raw() {
-                    dir.set_owner(Some(rustix::process::geteuid().as_raw()), None)?;
-                    dir.set_mode(0o700)?;
-                }
-                in_use.insert(Arc::new(dir)).clone()
-            }
-        };
+        let mut batches = self.batches.lock();
+        match self.parent.insisting(|| fs::mkdirat(&self.parent, self.name, Mode::RWXU)) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            Err(errno) => return Err(errno),
+        }
+        let dir = self.parent.open(self.name, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        // A command could have prepared one, to swap files that are about to be given away.
+        let own_uid = rustix::process::geteuid().as_raw();
+        if dir.stat()?.uid != own_uid {
+            dir.set_owner(Some(own_uid), None)?;
+            dir.set_mode(0o700)?;
+        }
+        *batches += 1;
         Ok(Batch { staging: self, dir, id, keep: false })
     }
 
-    /// Removes whatever is staged.
+    /// Removes what an earlier process staged. While there are batches, that has to wait.
     pub fn clear(&self) -> Result<()> {
-        if let Some(dir) = present(self.parent.open_dir(self.name))? {
+        let batches = self.batches.lock();
+        if let Some(dir) = present(self.parent.open_dir(self.name))?.filter(|_| *batches == 0) {
             remove_staged(&dir, "");
             self.remove_if_hidden();
         }
@@ -68,10 +64,7 @@ impl Staging {
     }
 
     fn remove_if_hidden(&self) {
-        let mut in_use = self.in_use.lock();
-        if self.name == HIDDEN_NAME && in_use.as_ref().is_none_or(|dir| Arc::strong_count(dir) <= 2)
-        {
-            *in_use = None;
+        if self.name == HIDDEN_NAME {
             // Fails while an interrupted push still has files here.
             let _ = self.parent.remove_child(self.name.as_bytes(), true);
         }
@@ -90,7 +83,7 @@ fn remove_staged(dir: &Handle, prefix: &str) {
 /// Staged files, numbered by the caller. Those not moved into the tree go with the batch.
 pub struct Batch<'a> {
     staging: &'a Staging,
-    pub dir: Arc<Handle>,
+    pub dir: Handle,
     pub id: String,
     /// Set while the index says that these files are to be applied.
     pub keep: bool,
@@ -116,7 +109,11 @@ impl Drop for Batch<'_> {
         if !self.keep {
             remove_staged(&self.dir, &self.id);
         }
-        self.staging.remove_if_hidden();
+        let mut batches = self.staging.batches.lock();
+        *batches -= 1;
+        if *batches == 0 {
+            self.staging.remove_if_hidden();
+        }
     }
 }
 

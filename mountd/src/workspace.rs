@@ -48,8 +48,10 @@ impl Files {
             Backend::Fuse if config.shared_volume => Some(Watcher::new(changes.clone(), true)),
             Backend::Fuse | Backend::None => None,
         };
+        let tree = Handle::root(config.tree.clone().into_owned()?)?;
+        tree.open_dir("").context("cannot use openat2, which needs Linux 5.9 and no filter against it (such as RestrictSUIDSGID)")?;
         Ok(Self {
-            tree: Handle::root(config.tree.clone().into_owned()?)?,
+            tree,
             user: config.workspace_user.clone(),
             own_uid: rustix::process::geteuid().as_raw(),
             own_gid: rustix::process::getegid().as_raw(),

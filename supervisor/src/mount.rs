@@ -39,7 +39,8 @@ impl Mount {
         init_request.truncate(length);
         let memory = Fd::new(rustix::fs::memfd_create("computerd-nodes", MemfdFlags::CLOEXEC)?);
         let parking = ipc::link::packet_pair()?;
-        Ok((mount, FuseConnection { device, init_request, memory, parking }))
+        let clone_of_device = clone_device(&device).context("cannot clone /dev/fuse")?;
+        Ok((mount, FuseConnection { device, clone_of_device, init_request, memory, parking }))
     }
 
     /// Unmounts if nothing uses the mount. mountd may be asked to write cached pages meanwhile.
@@ -96,6 +97,16 @@ fn mount_as_root(path: &Path) -> anyhow::Result<Fd> {
         "the mount was refused (a container needs CAP_SYS_ADMIN, and no AppArmor rule against it)",
     )?;
     Ok(Fd::new(device))
+}
+
+#[allow(unsafe_code)]
+fn clone_device(device: &Fd) -> anyhow::Result<Fd> {
+    nix::ioctl_read!(fuse_dev_ioc_clone, 229, 0, u32);
+    let clone = File::options().read(true).write(true).open("/dev/fuse")?;
+    let mut original = device.as_fd().as_raw_fd() as u32;
+    // SAFETY: both descriptors are open, and the kernel reads one `u32` from the pointer.
+    unsafe { fuse_dev_ioc_clone(clone.as_raw_fd(), &raw mut original) }?;
+    Ok(Fd::new(clone))
 }
 
 fn mount_as_user(path: &Path) -> anyhow::Result<Fd> {

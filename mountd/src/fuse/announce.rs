@@ -1,12 +1,9 @@
-//! Telling the kernel, and through it file watchers, of changes that were made beneath the mount.
+//! Telling the kernel, and through it file watchers, of mountd's own changes to the tree.
 //!
 //! The kernel may need a request answered before an invalidation returns, so none is made while
 //! the filesystem is locked.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -16,11 +13,10 @@ use parking_lot::MutexGuard;
 
 use super::Mount;
 use super::arena::Cell;
-use super::fs::{Fs, content_stamp};
-use super::nodes::Access;
+use super::fs::Fs;
+use super::notices::Notice;
 use crate::editor::Dir;
-use crate::tree::{Inode, Name, Stat};
-use crate::watcher::Touched;
+use crate::tree::{Inode, Stat};
 
 /// A push does not wait longer than this for execd, which may be restarting.
 const WITNESS_PATIENCE: Duration = Duration::from_secs(5);
@@ -34,6 +30,19 @@ pub struct Effect {
     pub old: Option<Stat>,
     /// `None` if no watcher can be looking.
     path: Option<String>,
+}
+
+impl Effect {
+    fn notices(&self) -> impl Iterator<Item = Notice> {
+        let name = (self.parent, self.name.clone());
+        let about_name = match self.old {
+            None => Some(Notice::Expired(name)),
+            Some(_) if self.action == Action::ChangeMode => None,
+            Some(old) if !old.is_dir() && old.links == 1 => Some(Notice::Deleted(name, old.inode)),
+            Some(_) => Some(Notice::Detached(name)),
+        };
+        about_name.into_iter().chain(self.old.map(|old| Notice::NewAttributes(old.inode)))
+    }
 }
 
 /// Holds the kernel's requests back during one change to the tree. Without a mount it is nothing.
@@ -81,12 +90,9 @@ impl Mount {
         if has_witness {
             self.fs.lock().write_script(&effects);
         }
-        for effect in &effects {
-            self.invalidate(effect);
-        }
-        for dir in effects.iter().map(|effect| effect.parent).collect::<HashSet<_>>() {
-            self.drop_cached_content(dir);
-        }
+        let dirs: HashSet<_> = effects.iter().map(|effect| effect.parent).collect();
+        let notices = effects.iter().flat_map(Effect::notices);
+        self.notify(notices.chain(dirs.into_iter().map(Notice::NewContent)).collect());
         self.fs.lock().nodes.arena.set(Cell::Unannounced, 0);
         if has_witness {
             let repeats = effects
@@ -94,41 +100,6 @@ impl Mount {
                 .filter_map(|Effect { path, action, .. }| Some(Repeat { path: path?, action }));
             self.have_repeated(repeats.collect());
         }
-    }
-
-    fn invalidate(&self, effect: &Effect) {
-        let (parent, name) = (self.to_kernel(effect.parent), OsStr::from_bytes(&effect.name));
-        // These fail when the kernel has nothing cached, which is as good.
-        let _ = match effect.old {
-            None => self.expire(effect.parent, &effect.name),
-            Some(_) if effect.action == Action::ChangeMode => Ok(()),
-            // This also tells those who watch the file itself.
-            Some(old) if !old.is_dir() && old.links == 1 => {
-                self.notifier().delete(parent, self.to_kernel(old.inode), name)
-            }
-            Some(_) => self.notifier().inval_entry(parent, name),
-        };
-        effect.old.inspect(|old| self.drop_cached_attributes(old.inode));
-    }
-
-    /// Has the name looked up again, without detaching a directory that is in use.
-    fn expire(&self, parent: Inode, name: &[u8]) -> io::Result<()> {
-        let (parent, name) = (self.to_kernel(parent), OsStr::from_bytes(name));
-        match self.notifier().expire_entry(parent, name) {
-            // Before Linux 6.2.
-            Err(error) if error.raw_os_error() == Some(libc::ENOTSUP) => {
-                self.notifier().inval_entry(parent, name)
-            }
-            other => other,
-        }
-    }
-
-    fn drop_cached_attributes(&self, id: Inode) {
-        let _ = self.notifier().inval_inode(self.to_kernel(id), -1, 0);
-    }
-
-    fn drop_cached_content(&self, id: Inode) {
-        let _ = self.notifier().inval_inode(self.to_kernel(id), 0, 0);
     }
 
     /// The script lasts for as long as the witness is at work, even if the push goes on without.
@@ -176,75 +147,4 @@ impl Mount {
             self.have_repeated(Vec::new());
         }
     }
-
-    /// Drops what the kernel has cached of names that others may have changed.
-    pub fn refresh(&self, touched: Touched) {
-        let Some(touched) = touched else { return self.refresh_all() };
-        let mut dirs = HashSet::new();
-        for (dir, name) in touched {
-            let mut fs = self.fs.lock();
-            let Ok(handle) = fs.nodes.handle(dir, Access::Path) else { continue };
-            let stat = handle.stat_child(&name).ok().filter(|stat| fs.nodes.knows(stat.inode));
-            let is_linked = stat.is_some_and(|stat| {
-                name.is_empty() || fs.nodes.links(stat.inode).any(|link| link == (dir, &name[..]))
-            });
-            let is_stale = stat.is_some_and(|stat| has_new_content(&mut fs, &stat));
-            drop(fs);
-            match stat {
-                Some(stat) if is_stale => self.drop_cached_content(stat.inode),
-                Some(stat) => self.drop_cached_attributes(stat.inode),
-                None => {}
-            }
-            if !is_linked {
-                let _ = self.expire(dir, &name);
-                dirs.insert(dir);
-            }
-        }
-        dirs.into_iter().for_each(|dir| self.drop_cached_content(dir));
-    }
-
-    fn refresh_all(&self) {
-        let ids = self.fs.lock().nodes.ids();
-        for id in ids {
-            let mut fs = self.fs.lock();
-            let mut names: Vec<Name> =
-                fs.nodes.links(id).map(|(parent, name)| (parent, name.into())).collect();
-            for (parent, name) in &names {
-                let leads_to =
-                    fs.nodes.handle(*parent, Access::Path).and_then(|dir| dir.stat_child(name));
-                if leads_to.map_or_else(crate::tree::is_absent, |stat| stat.inode != id) {
-                    fs.nodes.remove_link(id, *parent, name);
-                }
-            }
-            let stat = fs.nodes.stat(id).ok();
-            let is_stale =
-                stat.is_some_and(|stat| stat.is_dir() || has_new_content(&mut fs, &stat));
-            let dir =
-                stat.filter(Stat::is_dir).and_then(|_| fs.nodes.handle(id, Access::Path).ok());
-            if let Some((dir, watcher)) = dir.as_ref().zip(fs.files.watcher.as_ref()) {
-                watcher.watch_dir(dir, id, None);
-            }
-            drop(fs);
-            // The kernel may have any of these cached as missing.
-            names.extend(
-                dir.and_then(|dir| dir.list().ok()).into_iter().flatten().map(|name| (id, name)),
-            );
-            for (parent, name) in names {
-                let _ = self.expire(parent, &name);
-            }
-            if is_stale { self.drop_cached_content(id) } else { self.drop_cached_attributes(id) }
-        }
-    }
-}
-
-/// Whether someone beneath the mount has changed the file since this was last asked.
-fn has_new_content(fs: &mut Fs, stat: &Stat) -> bool {
-    let stamp = content_stamp(stat);
-    let is_shared = fs.files.watcher.is_some();
-    is_shared
-        && stat.is_file()
-        && fs
-            .nodes
-            .get(stat.inode)
-            .is_ok_and(|node| node.cached_content.replace(stamp) != Some(stamp))
 }

@@ -7,18 +7,20 @@ mod fs;
 mod linger;
 mod listing;
 mod nodes;
+mod notices;
 mod parking;
+mod refresh;
 mod requests;
 mod script;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fuser::{INodeNo, Notifier, Session, SessionACL};
+use fuser::{INodeNo, Session, SessionACL};
 use ipc::Fd;
 use ipc::config::{FuseConnection, MountdConfig};
 use ipc::link::{Dialer, packet_pair};
@@ -28,6 +30,7 @@ pub use self::announce::{Effect, Paused};
 use self::arena::Cell;
 use self::fs::Fs;
 use self::nodes::Nodes;
+use self::notices::{Notice, Notices};
 use self::requests::Requests;
 use crate::spawn_vital;
 use crate::tree::Inode;
@@ -36,7 +39,7 @@ use crate::workspace::Files;
 pub struct Mount {
     fs: Mutex<Fs>,
     root: Inode,
-    notifier: OnceLock<Notifier>,
+    notices: OnceLock<Notices>,
     witness: Dialer,
     is_repeating: AtomicBool,
 }
@@ -56,15 +59,21 @@ impl Mount {
         let (listings, script, read_buffer) = Default::default();
         let fs =
             Mutex::new(Fs { files, nodes, listings, script, read_buffer, is_overlay, requests: 0 });
-        let (notifier, is_repeating) = Default::default();
+        let (notices, is_repeating) = Default::default();
         let mount =
-            Arc::new(Self { fs, root, notifier, witness: config.witness.clone(), is_repeating });
+            Arc::new(Self { fs, root, notices, witness: config.witness.clone(), is_repeating });
 
         let session =
             handshake(Requests::new(mount.clone(), connection.device.clone()), &connection)
                 .context("cannot set up the FUSE session")?;
-        let notifier = mount.notifier.get_or_init(|| session.notifier());
-        if !config.first_start && notifier.resend().is_err() {
+        let serving = session.as_fd().as_raw_fd();
+        let _ = mount.notices.set(Notices::start(
+            session.notifier(),
+            root,
+            serving,
+            connection.clone_of_device,
+        )?);
+        if !config.first_start && session.notifier().resend().is_err() {
             fail_lost_requests(&connection.device, latest_request);
         }
         spawn_vital("fuse", move || session.run())?;
@@ -84,21 +93,27 @@ impl Mount {
         })
     }
 
-    fn notifier(&self) -> &Notifier {
-        self.notifier.wait()
+    fn notify(&self, notices: Vec<Notice>) {
+        if !notices.is_empty() {
+            self.notices.wait().deliver(notices);
+        }
     }
 
-    /// The kernel's root is node 1, so that number and the root's own change places.
     fn to_kernel(&self, id: Inode) -> INodeNo {
-        INodeNo(self.to_tree(INodeNo(id)))
+        INodeNo(swap_root(self.root, id))
     }
 
     fn to_tree(&self, node: INodeNo) -> Inode {
-        match node.0 {
-            1 => self.root,
-            id if id == self.root => 1,
-            id => id,
-        }
+        swap_root(self.root, node.0)
+    }
+}
+
+/// The kernel's root is node 1, so that number and the root's own change places.
+fn swap_root(root: Inode, id: u64) -> u64 {
+    match id {
+        1 => root,
+        id if id == root => 1,
+        id => id,
     }
 }
 
@@ -120,11 +135,16 @@ fn handshake(requests: Requests, connection: &FuseConnection) -> io::Result<Sess
         Ok(_) | Err(rustix::io::Errno::NOENT) => {}
         Err(errno) => return Err(errno.into()),
     }
-    let (device, replaced) = (connection.device.as_fd().as_raw_fd(), session.as_fd().as_raw_fd());
-    #[expect(unsafe_code)]
-    // SAFETY: both descriptors are open, and the session goes on owning the one that is replaced.
-    let result = unsafe { libc::dup3(device, replaced, libc::O_CLOEXEC) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(session) }
+    replace_descriptor(session.as_fd().as_raw_fd(), connection.device.as_fd())?;
+    Ok(session)
+}
+
+/// Makes the session's descriptor `number` lead to what `with` does.
+#[expect(unsafe_code)]
+fn replace_descriptor(number: RawFd, with: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: both are open, and the session goes on owning an open descriptor of that number.
+    let result = unsafe { libc::dup3(with.as_raw_fd(), number, libc::O_CLOEXEC) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// Before Linux 6.9 the kernel cannot send requests again, and they would wait for ever. It

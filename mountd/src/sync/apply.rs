@@ -11,7 +11,7 @@ use super::left_out::Why;
 use super::plan::{Action, Pushed, Step};
 use super::push::MAX_SINGLE_SYNCS;
 use crate::changes::Mark;
-use crate::editor::{Dir, Editor, Policy};
+use crate::editor::{Dir, Editor, PARENT_MODE, Policy};
 use crate::index::{Index, Row};
 use crate::path;
 use crate::staging::Batch;
@@ -102,6 +102,9 @@ impl Workspace {
             let is_done = done.is_some_and(|done| number < done)
                 && (step.action != Action::Place
                     || batch.dir.stat_child(batch.name(number)).is_err());
+            if done.is_some() && !step.entry.version.is_deleted() {
+                applier.record_parents(&step.entry.path)?;
+            }
             let result = if is_done {
                 applier.record(&step.entry, None)
             } else {
@@ -291,6 +294,18 @@ impl Applier<'_> {
             self.watch(&entry.path);
         }
         self.note_pushed(entry, row)
+    }
+
+    /// For the parents that an earlier process may have made: they are the push's, not a command's.
+    fn record_parents(&mut self, path: &str) -> Result<()> {
+        for parent in path::prefixes(path::split(path).0) {
+            let old = self.index.get(parent)?;
+            if !old.as_ref().is_some_and(|row| row.version.is_dir()) {
+                let version = Version::Dir { mode: PARENT_MODE };
+                self.index.record(parent, old, version, 0, Stamp::default(), self.intent.origin)?;
+            }
+        }
+        Ok(())
     }
 
     fn note_pushed(&mut self, entry: &Pushed, mut row: Row) -> Result<()> {

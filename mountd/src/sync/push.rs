@@ -192,7 +192,7 @@ impl Workspace {
         if self.is_durable && count > MAX_SINGLE_SYNCS {
             rustix::fs::syncfs(&batch.dir)?;
         } else if self.is_durable && count > 0 {
-            files.iter().chain([&*batch.dir]).try_for_each(Handle::sync)?;
+            files.iter().chain([&batch.dir]).try_for_each(Handle::sync)?;
         }
         Ok(())
     }
