@@ -262,6 +262,37 @@ eachBackend((backend) => {
     assert.equal(await daemon.sh("ls d; cat d/g; stat -c %a d"), "g\ny500\n");
   });
 
+  test("without root, pushes still reach into read-only directories", needs("root"), async (t) => {
+    const { daemon, remote } = await startWithRemote(t, { backend, unprivileged: true });
+    await remote.push(remote.dir("d", 0o555), remote.dir("d/sub", 0o555), remote.file("d/sub/f", "1", 0o444));
+    await remote.push(remote.file("d/sub/f", "2", 0o444), remote.file("d/g", "3"));
+    assert.equal(await daemon.sh("cat d/sub/f d/g; stat -c %a d d/sub"), "23555\n555\n");
+    await remote.push(remote.delete("d"));
+    assert.equal(await daemon.sh("ls -A"), "");
+  });
+
+  test("two hosts at once each get the other's changes", async (t) => {
+    const first = await startHost(t);
+    const second = new Host(t, first.daemon);
+    for (const round of [1, 2, 3]) {
+      for (const [name, host] of Object.entries({ first, second })) {
+        await host.write(`${name}-${round}`, name);
+        await host.sh(`echo ${name} >> log`);
+        await host.assertInSync(`in round ${round} of the ${name} host,`);
+      }
+    }
+    assert.equal(await first.sh("ls | wc -l; cat log"), `7\n${"first\nsecond\n".repeat(3)}`);
+  });
+
+  test("a rename on the host moves a whole tree", async (t) => {
+    const host = await startHost(t);
+    await host.sh("mkdir -p d/sub; printf x > d/sub/f; ln -s sub d/link");
+    await host.fs.rename(host.daemon.path("d"), host.daemon.path("e"));
+    await host.write("d/new", "y");
+    assert.equal(await host.sh("ls d; cat e/link/f d/new"), "new\nxy");
+    await host.assertInSync();
+  });
+
   test("what the wire cannot carry works locally, and is counted and logged once", async (t) => {
     const { daemon, remote } = await start(t);
     await daemon.sh("printf x > was-file");

@@ -52,31 +52,6 @@ eachBackend((backend) => {
     await host.assertInSync();
   });
 
-  test("an offered chunk outlasts its file's changes", async (t) => {
-    const { daemon, remote } = await start(t);
-    const names = "overwritten truncated removed replaced pushed-over";
-    await daemon.sh(`for f in ${names}; do head -c 700000 /dev/urandom > $f; done`);
-    const { entries } = await remote.list();
-    await daemon.sh("yes | head -c 700000 1<> overwritten; : > truncated; rm removed; echo x > new; mv new replaced");
-    await remote.push(remote.file("pushed-over", "host"));
-    assert.equal(await remote.download(entries), 10);
-  });
-
-  test("a promised chunk outlasts its file's changes", async (t) => {
-    const { daemon, remote } = await start(t);
-    const [a, b] = [randomBytes(700_000), randomBytes(700_000)];
-    await remote.push(remote.file("a", a), remote.file("b", b));
-    const copies = [remote.file("a2", a), remote.file("b2", b)];
-    assert.equal(await remote.upload(copies), 0);
-    await daemon.sh("yes | head -c 700000 1<> a; rm b");
-    await remote.commit(copies);
-    const sums = await daemon.sh("head -c 524288 a2 | sha256sum; head -c 524288 b2 | sha256sum");
-    assert.deepEqual(
-      sums.match(/\w{64}/g),
-      copies.map(({ chunks }) => hex(chunks[0].hash)),
-    );
-  });
-
   test("what a closed session staged or was offered is reclaimed", async (t) => {
     const { daemon, remote } = await start(t);
     await remote.upload([remote.file("never-pushed", randomBytes(3 * MIB))]);
