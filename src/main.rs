@@ -4,12 +4,11 @@ mod client;
 mod cp;
 mod exec;
 mod generate;
+mod job;
 mod ps;
 mod relay;
 mod status;
 mod terminal;
-
-mod job;
 
 use std::process::ExitCode;
 
@@ -18,8 +17,10 @@ use ipc::config::Config;
 use ipc::worker::Role;
 use supervisor::settings::{self, Settings};
 
-/// The daemon inside an agent's sandbox. It serves a workspace over FUSE, syncs it with a host, and
-/// runs the host's commands. Without a command, it runs the daemon.
+/// The daemon inside an agent's sandbox
+///
+/// It serves a workspace over FUSE, syncs it with a host, and runs the host's commands. Without a
+/// command, computerd runs the daemon.
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, after_help = OTHER_VARIABLES)]
 struct Cli {
