@@ -6,7 +6,7 @@ import { on, once } from "node:events";
 import { describe, test } from "node:test";
 import { CAPNWEB, connect, defer, openSocket, outputOf, startDaemon, until, within } from "./support/index.ts";
 import { descriptors, MIB, peakMemory } from "./support/usage.ts";
-import { CHUNK_BYTES, objectsOf, plain, START, streamOf } from "./support/wire.ts";
+import { CHUNK_BYTES, objectsOf, START, streamOf } from "./support/wire.ts";
 
 const call = (path, ...args) => ["pipeline", 0, path.split("."), args];
 const write = (pipe, item) => ["stream", ["pipeline", pipe, ["write"], [item]]];
@@ -81,7 +81,7 @@ for (const version of Object.keys(CAPNWEB)) {
       await sync.pushObjects(streamOf(objects));
       const fetched = await Array.fromAsync(await sync.fetchObjects(objects.map(({ hash }) => hash)));
       assert(Buffer.concat(fetched.map(({ bytes }) => bytes)).equals(Buffer.concat(objects.map(({ bytes }) => bytes))));
-      assert.equal((await exec("wc -c", { stdin: plain(Buffer.alloc(20 * MIB)) })).stdout, `${20 * MIB}\n`);
+      assert.equal((await exec("wc -c", { stdin: new Uint8Array(20 * MIB) })).stdout, `${20 * MIB}\n`);
     });
 
     test("a stream that is not read holds back its command and nothing else", async (t) => {
