@@ -2,11 +2,12 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
-import { existsSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { existsSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { createConnection } from "node:net";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { test } from "node:test";
-import { connect, defer, family, needs, procStat, startDaemon, until } from "./support/index.ts";
+import { daemonSeedScript } from "daemond";
+import { connect, defer, family, needs, procStat, run, startDaemon, until } from "./support/index.ts";
 import { envelope, JobClient, Launcher, startJobs } from "./support/jobs.ts";
 
 const pick = (object, ...keys) => keys.map((key) => object[key]);
@@ -288,9 +289,21 @@ test("JOB_SOCKET serves jobs as the workspace user, without the secret", needs("
   assert.equal((await Array.fromAsync((await shell.getExec({ id: command.jobId })).events)).at(-1).code, 0);
   assert.equal((await exec('cat file; echo "[$OTHER]"')).stdout, "made\n[]\n");
   await assert.rejects(client.ask("stop"), /also serves a workspace/);
+  const stock = [process.execPath, "-e", daemonSeedScript({ socket }), "pwd"];
+  const adopted = envelope(await run(stock, { cwd: daemon.mount, env: { TMPDIR: daemon.tmp } }));
+  assert.deepEqual([adopted.daemon.pid, adopted.command.stdout], [daemon.pid, `${daemon.mount}\n`]);
 
   await daemon.stop();
   assert.equal(existsSync(socket), false);
   await daemon.start();
   assert.equal(envelope(await launcher.try("true", "--socket", socket, "--protocol-version=9")).token, token);
+});
+
+test("expired logs leave the disk without being asked for", async (t) => {
+  const { launcher, client } = await startJobs(t, "--job-retention-ms=100");
+  await client.sh("echo brief", { detach: true });
+  const { jobId } = await client.sh("echo lasting; sleep 600", { detach: true });
+  const jobs = join(dirname(launcher.stateFiles[0]), "jobs");
+  await until("a sweep", () => readdirSync(jobs).length === 2);
+  assert.equal((await client.ask("status", { jobId })).stdout, "lasting\n");
 });

@@ -29,7 +29,7 @@ export default [
       const { daemonSeedScriptCommand } = round.column === "peer" ? stock : ours;
       const line = daemonSeedScriptCommand({}, { command: "echo", args: ["hi"] });
       const call = async (reused: boolean) => {
-        const output = await run(["bash", "-c", TIMED, line], { cwd: launcher.dir, env });
+        const output = await run(["bash", "--norc", "-c", TIMED, line], { cwd: launcher.dir, env });
         const { daemon, command } = envelope(output);
         assert.deepEqual([daemon.reused, command.stdout], [reused, "hi\n"]);
         const [began, ended] = output.stderr.split(" ").map(Number);
