@@ -1,7 +1,8 @@
 // The job launcher, beside daemond's. Each runs the command line that its own npm package builds.
 
 import assert from "node:assert/strict";
-import { dirname } from "node:path";
+import { copyFileSync } from "node:fs";
+import { join } from "node:path";
 import * as stock from "daemond";
 import * as ours from "../../packaging/npm/launcher.js";
 import { family } from "../../tests/support/cleanup.ts";
@@ -25,7 +26,9 @@ export default [
     },
     async measure(round) {
       const launcher = new Launcher(round);
-      const env = { ...launcher.env, PATH: `${dirname(process.execPath)}:${launcher.env.PATH}` };
+      // A copy, or the peer would share its pages with the benchmark and seem smaller.
+      const node = await round.fixture("node", (dir) => copyFileSync(process.execPath, join(dir, "node")));
+      const env = { ...launcher.env, PATH: `${node}:${launcher.env.PATH}` };
       const { daemonSeedScriptCommand } = round.column === "peer" ? stock : ours;
       const line = daemonSeedScriptCommand({}, { command: "echo", args: ["hi"] });
       const call = async (reused: boolean) => {
