@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use ipc::Channel;
 use ipc::link::Acceptor;
-use ipc::workspace::{Error, ErrorKind, Reply, Request};
+use ipc::workspace::{Error, ErrorKind, Fetch, Reply, Request};
 use rustix::io::Errno;
 use serde::Serialize;
 
@@ -19,11 +19,18 @@ const MAX_CALLS: usize = 2048;
 
 pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
     let running = Arc::new(());
+    let mut rpcd = None;
     loop {
         let mut call = match calls.accept() {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => continue,
             other => other?,
         };
+        let caller = rustix::net::sockopt::socket_peercred(&call).ok().map(|caller| caller.pid);
+        if std::mem::replace(&mut rpcd, caller).is_some_and(|earlier| Some(earlier) != caller) {
+            // An rpcd that dies takes its sessions with it, and cannot say so.
+            workspace.sessions.end_all();
+            workspace.files.holds.release_all();
+        }
         if Arc::strong_count(&running) > MAX_CALLS {
             let message = format!("more than {MAX_CALLS} workspace calls are in progress");
             let _ = call.send(&Reply::<()>::Err(Error {
@@ -53,7 +60,11 @@ pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
 }
 
 fn answer(workspace: &Workspace, call: &mut Channel) -> Result<()> {
-    match call.recv()? {
+    let request = call.recv()?;
+    if let Request::Upload { session } | Request::Fetch(Fetch { session, .. }) = request {
+        workspace.sessions.open(session);
+    }
+    match request {
         Request::Watermarks { settle } => {
             if settle {
                 workspace.transact(|core| workspace.settle(core))?;

@@ -127,10 +127,7 @@ impl<'a> Editor<'a> {
                 other => other?,
             }
             let made = dir.open_child(name)?;
-            // Without a mount, a command can swap in a directory that is not its own.
-            if made.handle.stat()?.uid == rustix::process::geteuid().as_raw() {
-                hand_over(&made.handle, user, Some(mode), None)?;
-            }
+            hand_over(&made.handle, user, Some(mode), None)?;
             self.note(paused, dir, name, Action::CreateDir, None);
             return Ok(Some(made.handle.stat()?));
         }
@@ -210,7 +207,9 @@ impl<'a> Editor<'a> {
             return Ok(None);
         };
         let (stat, user) = (node.stat()?, &self.workspace.files.user);
-        if stat.kind != kind || !stat.permits_as_owner(user) {
+        let may_change =
+            if stat.is_dir() { stat.permits_as_owner(user) } else { stat.belongs_to(user) };
+        if stat.kind != kind || !may_change {
             return Ok(None);
         }
         change(&node)?;
@@ -279,7 +278,7 @@ impl<'a> Editor<'a> {
         if !self.touched.contains(&dir.path) {
             self.touched.insert(dir.path.clone());
         }
-        if self.effects.len() >= EFFECTS_PER_ANNOUNCEMENT {
+        if self.effects.len() >= EFFECTS_PER_ANNOUNCEMENT.min(crate::descriptor_share() / 2) {
             self.announce();
         }
     }

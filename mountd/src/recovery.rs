@@ -16,6 +16,9 @@ use crate::tree::{Handle, Stat};
 /// Past this, the oldest batches go. The newest always stays.
 const MAX_BYTES: u64 = 1 << 30;
 
+/// Commands wait while a file is copied.
+const MAX_COPY_BYTES: u64 = 64 << 20;
+
 pub struct Recovery {
     dir: PathBuf,
     count: AtomicU64,
@@ -50,14 +53,22 @@ impl Recovery {
             let (file, _) = dir.open_file(name)?;
             // A file with other names could still be changed through them.
             if stat.links > 1 || into.link_child(name, &file).is_err() {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-                let copy = into.create(name, flags, stat.mode & 0o777)?;
-                while rustix::fs::sendfile(&copy, &file, None, 1 << 30)? > 0 {}
-                copy.sync()?;
+                copy(&file, stat, &into, name).inspect_err(|_| {
+                    let _ = into.remove_child(name, false);
+                })?;
             }
         }
         self.count.fetch_add(1, Ordering::Relaxed);
         Ok(self.dir.join(batch).join(OsStr::from_bytes(path)))
+    }
+
+    /// Gives the file a second name in the tree's root, which takes no room and no time.
+    pub fn keep_in_tree(&self, tree: &Handle, dir: &Handle, name: &[u8]) -> Result<String> {
+        let shown: String = String::from_utf8_lossy(name).chars().take(40).collect();
+        let kept = format!("displaced-{}-{shown}", crate::unique_name());
+        tree.link_child(kept.as_bytes(), &dir.open(name, OFlags::PATH)?)?;
+        self.count.fetch_add(1, Ordering::Relaxed);
+        Ok(kept)
     }
 
     pub fn trim(&self) -> io::Result<()> {
@@ -77,6 +88,16 @@ impl Recovery {
         }
         Ok(())
     }
+}
+
+fn copy(file: &Handle, stat: &Stat, into: &Handle, name: &[u8]) -> rustix::io::Result<()> {
+    if stat.size > MAX_COPY_BYTES {
+        return Err(Errno::FBIG);
+    }
+    let copy =
+        into.create(name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, stat.mode & 0o777)?;
+    while rustix::fs::sendfile(&copy, file, None, 1 << 30)? > 0 {}
+    copy.sync()
 }
 
 fn disk_usage(top: &Path) -> io::Result<u64> {

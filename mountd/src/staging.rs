@@ -38,25 +38,29 @@ impl Staging {
     /// A batch whose files are named after `id`.
     pub fn batch(&self, id: String) -> Result<Batch<'_>> {
         let mut batches = self.batches.lock();
-        match self.parent.insisting(|| fs::mkdirat(&self.parent, self.name, Mode::RWXU)) {
-            Ok(()) | Err(Errno::EXIST) => {}
-            Err(errno) => return Err(errno),
-        }
-        let dir = self.parent.open(self.name, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        // A command could have prepared one, to swap files that are about to be given away.
-        let own_uid = rustix::process::geteuid().as_raw();
-        if dir.stat()?.uid != own_uid {
-            dir.set_owner(Some(own_uid), None)?;
-            dir.set_mode(0o700)?;
-        }
+        let dir = match self.open_own()? {
+            Some(dir) => dir,
+            None => {
+                // A command can put anything under the name, even another user's directory.
+                let aside = format!("{}-{id}", self.name);
+                present(fs::renameat(&self.parent, self.name, &self.parent, aside))?;
+                self.parent.insisting(|| fs::mkdirat(&self.parent, self.name, Mode::RWXU))?;
+                self.open_own()?.ok_or(Errno::EXIST)?
+            }
+        };
         *batches += 1;
         Ok(Batch { staging: self, dir, id, keep: false })
+    }
+
+    fn open_own(&self) -> Result<Option<Handle>> {
+        let Some(dir) = present(self.parent.open_dir(self.name))? else { return Ok(None) };
+        is_own(&dir)?.then(|| dir.reopen(OFlags::RDONLY | OFlags::DIRECTORY)).transpose()
     }
 
     /// Removes what an earlier process staged. While there are batches, that has to wait.
     pub fn clear(&self) -> Result<()> {
         let batches = self.batches.lock();
-        if let Some(dir) = present(self.parent.open_dir(self.name))?.filter(|_| *batches == 0) {
+        if let Some(dir) = self.open_own()?.filter(|_| *batches == 0) {
             remove_staged(&dir, "");
             self.remove_if_hidden();
         }
@@ -125,7 +129,15 @@ pub fn hand_over(
     mode: Option<u32>,
     mtime_ms: Option<i64>,
 ) -> Result<()> {
+    // Without a mount, a command can swap in a node that is someone else's.
+    if !is_own(node)? {
+        return Err(Errno::PERM);
+    }
     node.set_owner(Some(user.uid), Some(user.gid))?;
     mode.map_or(Ok(()), |mode| node.set_mode(mode))?;
     mtime_ms.map_or(Ok(()), |ms| node.set_times(KEEP_TIME, time_from_ms(ms)))
+}
+
+fn is_own(node: &Handle) -> Result<bool> {
+    Ok(node.stat()?.uid == rustix::process::geteuid().as_raw())
 }

@@ -59,6 +59,11 @@ impl Stat {
         user.uid == 0 || user.uid == self.uid
     }
 
+    /// So a set-id bit on it would give nothing but this user's rights.
+    pub fn belongs_to(&self, user: &User) -> bool {
+        (self.uid, self.gid) == (user.uid, user.gid)
+    }
+
     pub fn readable_by(&self, user: &User) -> bool {
         self.permits(user, if self.is_dir() { 0o5 } else { 0o4 })
     }

@@ -154,6 +154,11 @@ impl Workspace {
             host_tag: config.host_tag.clone(),
             patterns: config.ignore.clone(),
         };
+        if config.first_start {
+            // On overlayfs the first change makes a new root, so that comes before its identity is taken.
+            let tree = &workspace.files.tree;
+            let _ = tree.set_times(tree::KEEP_TIME, tree.stat()?.mtime);
+        }
         let mut core = workspace.core.lock();
         let is_foreign = config.first_start && !workspace.describes_this_tree(&core.index)?;
         if is_foreign && !core.index.ledger.tree.is_empty() {

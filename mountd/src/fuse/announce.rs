@@ -33,6 +33,11 @@ pub struct Effect {
 }
 
 impl Effect {
+    /// The kernel would forget a removed directory before the script could hold on to it.
+    fn waits_for_script(&self) -> bool {
+        self.action == Action::RemoveDir
+    }
+
     fn notices(&self) -> impl Iterator<Item = Notice> {
         let name = (self.parent, self.name.clone());
         let about_name = match self.old {
@@ -46,19 +51,21 @@ impl Effect {
 }
 
 /// Holds the kernel's requests back during one change to the tree. Without a mount it is nothing.
-pub struct Paused<'a>(Option<MutexGuard<'a, Fs>>);
+pub struct Paused<'a>(Option<(&'a Mount, MutexGuard<'a, Fs>)>);
 
 impl<'a> Paused<'a> {
     pub fn new(mount: Option<&'a Mount>) -> Self {
-        let mut fs = mount.map(|mount| mount.fs.lock());
-        fs.iter_mut().for_each(|fs| fs.nodes.arena.set(Cell::Unannounced, 1));
-        Self(fs)
+        Self(mount.map(|mount| {
+            let mut fs = mount.fs.lock();
+            fs.nodes.arena.set(Cell::Unannounced, 1);
+            (mount, fs)
+        }))
     }
 
     pub fn before_unlink(&mut self, dir: &Dir, name: &[u8], old: &Stat) -> rustix::io::Result<()> {
-        self.0
-            .as_mut()
-            .map_or(Ok(()), |fs| fs.nodes.before_unlink(old.inode, dir.inode, &dir.handle, name))
+        self.0.as_mut().map_or(Ok(()), |(_, fs)| {
+            fs.nodes.before_unlink(old.inode, dir.inode, &dir.handle, name)
+        })
     }
 
     pub fn finish(
@@ -68,19 +75,22 @@ impl<'a> Paused<'a> {
         action: Action,
         old: Option<Stat>,
     ) -> Option<Effect> {
-        let nodes = &mut self.0?.nodes;
-        if let Some(old) = old.filter(|_| action != Action::ChangeMode) {
-            nodes.remove_link(old.inode, dir.inode, name);
+        let (mount, mut fs) = self.0?;
+        let is_visible = fs.nodes.knows(dir.inode);
+        if !is_visible && !old.is_some_and(|old| fs.nodes.knows(old.inode)) {
+            return None;
         }
-        let is_visible = nodes.knows(dir.inode);
+        if action != Action::ChangeMode {
+            old.inspect(|old| fs.nodes.remove_link(old.inode, dir.inode, name));
+            fs.unannounced.insert((dir.inode, name.into()));
+        }
         let path = is_visible.then(|| String::from_utf8(dir.child_path(name)).ok()).flatten();
-        (is_visible || old.is_some_and(|old| nodes.knows(old.inode))).then(|| Effect {
-            parent: dir.inode,
-            name: name.into(),
-            action,
-            old,
-            path,
-        })
+        let effect = Effect { parent: dir.inode, name: name.into(), action, old, path };
+        if !effect.waits_for_script() {
+            // At once, since what a command writes to a replaced file goes nowhere.
+            mount.notices.wait().post(effect.notices().collect());
+        }
+        Some(effect)
     }
 }
 
@@ -91,15 +101,24 @@ impl Mount {
             self.fs.lock().write_script(&effects);
         }
         let dirs: HashSet<_> = effects.iter().map(|effect| effect.parent).collect();
-        let notices = effects.iter().flat_map(Effect::notices);
+        let notices =
+            effects.iter().filter(|effect| effect.waits_for_script()).flat_map(Effect::notices);
         self.notify(notices.chain(dirs.into_iter().map(Notice::NewContent)).collect());
-        self.fs.lock().nodes.arena.set(Cell::Unannounced, 0);
+        let mut fs = self.fs.lock();
+        fs.unannounced.clear();
+        fs.nodes.arena.set(Cell::Unannounced, 0);
+        drop(fs);
         if has_witness {
             let repeats = effects
                 .into_iter()
                 .filter_map(|Effect { path, action, .. }| Some(Repeat { path: path?, action }));
             self.have_repeated(repeats.collect());
         }
+    }
+
+    /// For a name that mountd has added there, and that nobody can have looked for.
+    pub fn note_new_name_in_root(&self) {
+        self.notices.wait().post(vec![Notice::NewContent(self.root)]);
     }
 
     /// The script lasts for as long as the witness is at work, even if the push goes on without.

@@ -3,6 +3,7 @@
 //! Requests are served one at a time. So when mountd dies, at most one has taken effect without
 //! an answer, and the arena says which.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags};
@@ -14,7 +15,7 @@ use super::nodes::{Access, Nodes};
 use super::script::Script;
 use crate::changes::Mark;
 use crate::staging::HIDDEN_NAME;
-use crate::tree::{Handle, Inode, Stat, present};
+use crate::tree::{Handle, Inode, Name, Stat, present};
 use crate::version::nanoseconds;
 use crate::workspace::Files;
 
@@ -41,6 +42,8 @@ pub struct Fs {
     pub nodes: Nodes,
     pub listings: Listings,
     pub script: Script,
+    /// Names that mountd has changed, and that the kernel may still have cached as they were.
+    pub unannounced: HashSet<Name>,
     pub read_buffer: Vec<u8>,
     pub is_overlay: bool,
     pub requests: u64,
@@ -62,16 +65,22 @@ impl Fs {
         parent == self.nodes.root && name == HIDDEN_NAME.as_bytes()
     }
 
-    /// Opens the directory in which `name` is about to be made.
-    fn dir_for_new(&mut self, parent: Inode, name: &[u8]) -> Result<Arc<Handle>> {
+    /// Opens the directory in which `name` is about to change.
+    fn dir_to_change(&mut self, parent: Inode, name: &[u8]) -> Result<Arc<Handle>> {
         if self.is_hidden(parent, name) {
-            Err(Errno::PERM)
-        } else {
-            self.nodes.handle(parent, Access::Path)
+            return Err(Errno::PERM);
         }
+        if !self.unannounced.is_empty() && self.unannounced.contains(&(parent, name.into())) {
+            // The kernel looks the name up again, and asks once more.
+            return Err(Errno::STALE);
+        }
+        self.nodes.handle(parent, Access::Path)
     }
 
     pub fn lookup(&mut self, parent: Inode, name: &[u8]) -> Result<Option<Stat>> {
+        if !self.unannounced.is_empty() {
+            self.unannounced.remove(&(parent, name.into()));
+        }
         let dir = self.nodes.handle(parent, Access::Path)?;
         let Some(stat) = self.inspect(parent, &dir, name)? else { return Ok(None) };
         self.found(parent, name, &stat)?;
@@ -122,7 +131,7 @@ impl Fs {
         creation: Creation,
         is_repeat: bool,
     ) -> Result<Stat> {
-        let dir = self.dir_for_new(parent, name)?;
+        let dir = self.dir_to_change(parent, name)?;
         // Set-id bits wait until the node has its owner.
         let mode = creation.mode & 0o1777;
         let made = dir.insisting(|| match *kind {
@@ -174,7 +183,7 @@ impl Fs {
     }
 
     pub fn link(&mut self, id: Inode, parent: Inode, name: &[u8], is_repeat: bool) -> Result<Stat> {
-        let (file, dir) = (self.nodes.handle(id, Access::Path)?, self.dir_for_new(parent, name)?);
+        let (file, dir) = (self.nodes.handle(id, Access::Path)?, self.dir_to_change(parent, name)?);
         match dir.link_child(name, &file) {
             Err(Errno::EXIST) if is_repeat => {}
             other => other?,
@@ -193,7 +202,7 @@ impl Fs {
         is_dir: bool,
         is_repeat: bool,
     ) -> Result<()> {
-        let dir = self.nodes.handle(parent, Access::Path)?;
+        let dir = self.dir_to_change(parent, name)?;
         let stat = match dir.stat_child(name) {
             Err(Errno::NOENT) if is_repeat => {
                 self.nodes.remove_link(self.nodes.arena.get(Cell::Subject), parent, name);
@@ -219,8 +228,8 @@ impl Fs {
         if flags.contains(RenameFlags::WHITEOUT) {
             return Err(Errno::INVAL);
         }
-        let from_dir = self.nodes.handle(from.0, Access::Path)?;
-        let to_dir = self.dir_for_new(to.0, to.1)?;
+        let from_dir = self.dir_to_change(from.0, from.1)?;
+        let to_dir = self.dir_to_change(to.0, to.1)?;
         let target = present(to_dir.stat_child(to.1))?;
         let subject = self.nodes.arena.get(Cell::Subject);
         if !(is_repeat && target.is_some_and(|target| target.inode == subject)) {

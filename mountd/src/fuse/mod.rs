@@ -56,9 +56,17 @@ impl Mount {
         let (root, parking, latest_request) =
             (nodes.root, nodes.parking.clone(), nodes.arena.get(Cell::LatestRequest));
         let is_overlay = rustix::fs::fstatfs(&files.tree)?.f_type == libc::OVERLAYFS_SUPER_MAGIC;
-        let (listings, script, read_buffer) = Default::default();
-        let fs =
-            Mutex::new(Fs { files, nodes, listings, script, read_buffer, is_overlay, requests: 0 });
+        let (listings, script, unannounced, read_buffer) = Default::default();
+        let fs = Mutex::new(Fs {
+            files,
+            nodes,
+            listings,
+            script,
+            unannounced,
+            read_buffer,
+            is_overlay,
+            requests: 0,
+        });
         let (notices, is_repeating) = Default::default();
         let mount =
             Arc::new(Self { fs, root, notices, witness: config.witness.clone(), is_repeating });

@@ -30,12 +30,12 @@ pub enum Notice {
     NewContent(Inode),
 }
 
-pub struct Notices(Sender<(Vec<Notice>, Sender<()>)>);
+pub struct Notices(Sender<(Vec<Notice>, Option<Sender<()>>)>);
 
 impl Notices {
     /// `notifier` writes to the descriptor `serving`.
     pub fn start(notifier: Notifier, root: Inode, serving: RawFd, clone: Fd) -> io::Result<Self> {
-        let (sender, batches) = mpsc::channel::<(Vec<Notice>, Sender<()>)>();
+        let (sender, batches) = mpsc::channel::<(Vec<Notice>, _)>();
         crate::spawn_vital("notices", move || {
             // Dropped here, they would close numbers in the wrong table.
             let (notifier, clone) = (ManuallyDrop::new(notifier), ManuallyDrop::new(clone));
@@ -53,10 +53,14 @@ impl Notices {
         Ok(Self(sender))
     }
 
-    /// Returns when the kernel has taken them all in.
+    pub fn post(&self, notices: Vec<Notice>) {
+        let _ = self.0.send((notices, None));
+    }
+
+    /// Returns when the kernel has taken in these, and all that were posted.
     pub fn deliver(&self, notices: Vec<Notice>) {
         let (done, finished) = mpsc::channel();
-        let _ = self.0.send((notices, done));
+        let _ = self.0.send((notices, Some(done)));
         let _ = finished.recv();
     }
 }

@@ -19,9 +19,9 @@ use crate::tree::Inode;
 
 /// An exchange that has been silent for this long is over.
 const PATIENCE: Duration = Duration::from_secs(300);
-/// Past these, a chunk is available only for as long as its file stays unchanged.
+/// Past this, a chunk is available only for as long as its file stays unchanged.
 const MAX_HELD_CHUNKS: usize = 100_000;
-const MAX_COPIED_BYTES: u64 = 1 << 30;
+
 /// Holds what was uploaded before mountd was replaced.
 const INHERITED: SessionId = SessionId(0);
 
@@ -32,23 +32,12 @@ pub enum Source {
 }
 
 impl Source {
-    pub fn size(&self) -> u32 {
-        match self {
-            Self::Copy(piece) => piece.size,
-            Self::InPlace(pin) => pin.chunk.size,
-        }
-    }
-
     /// False if the bytes are gone.
     pub fn read(&self, buffer: &mut Vec<u8>) -> io::Result<bool> {
         match self {
             Self::Copy(piece) => piece.read(buffer).map(|()| true),
             Self::InPlace(pin) => pin.read(buffer),
         }
-    }
-
-    fn copied_bytes(&self) -> u64 {
-        if matches!(self, Self::Copy(_)) { self.size().into() } else { 0 }
     }
 }
 
@@ -69,14 +58,8 @@ struct Exchange {
     last_active: Instant,
 }
 
-#[derive(Default)]
-struct Exchanges {
-    by_session: HashMap<SessionId, Exchange>,
-    copied_bytes: u64,
-}
-
 pub struct Holds {
-    exchanges: Mutex<Exchanges>,
+    exchanges: Mutex<HashMap<SessionId, Exchange>>,
     pub pins: Pins,
     spool: Spool,
 }
@@ -102,7 +85,7 @@ impl Holds {
     }
 
     pub fn has_room_to_copy(&self) -> bool {
-        self.exchanges.lock().copied_bytes < MAX_COPIED_BYTES
+        self.spool.has_room()
     }
 
     pub fn has_room(&self) -> bool {
@@ -110,44 +93,43 @@ impl Holds {
     }
 
     pub fn count(&self) -> usize {
-        self.exchanges.lock().by_session.values().map(|exchange| exchange.held.len()).sum()
+        self.exchanges.lock().values().map(|exchange| exchange.held.len()).sum()
     }
 
     pub fn copied_bytes(&self) -> u64 {
-        self.exchanges.lock().copied_bytes
+        self.spool.bytes()
     }
 
     pub fn hold(&self, session: SessionId, hash: Hash, source: Source, reason: Reason) {
-        let Exchanges { by_session, copied_bytes } = &mut *self.exchanges.lock();
+        let mut exchanges = self.exchanges.lock();
         let last_active = Instant::now();
-        let exchange = by_session
+        let exchange = exchanges
             .entry(session)
             .or_insert_with(|| Exchange { held: HashMap::new(), last_active });
         exchange.last_active = last_active;
         let (source, reason) = match exchange.held.remove(&hash) {
             None => (source, reason),
             Some((earlier, earlier_reason)) => {
-                *copied_bytes -= earlier.copied_bytes();
                 let safest = if matches!(earlier, Source::Copy(_)) { earlier } else { source };
                 // Offered again, it has yet to be asked for again.
                 let lasts = earlier_reason > Reason::Asked;
                 (safest, if lasts { reason.max(earlier_reason) } else { reason })
             }
         };
-        *copied_bytes += source.copied_bytes();
+
         exchange.held.insert(hash, (source, reason));
     }
 
     /// Where the chunk is held, and why if it is held for this session.
     pub fn find(&self, session: SessionId, hash: &Hash) -> Option<(Source, Option<Reason>)> {
         let mut exchanges = self.exchanges.lock();
-        if let Some(own) = exchanges.by_session.get_mut(&session) {
+        if let Some(own) = exchanges.get_mut(&session) {
             own.last_active = Instant::now();
             if let Some((source, reason)) = own.held.get(hash) {
                 return Some((source.clone(), Some(*reason)));
             }
         }
-        let other = exchanges.by_session.values().find_map(|exchange| exchange.held.get(hash));
+        let other = exchanges.values().find_map(|exchange| exchange.held.get(hash));
         other.map(|(source, _)| (source.clone(), None))
     }
 
@@ -174,13 +156,13 @@ impl Holds {
     fn release_where(&self, is_done: impl Fn(SessionId, Instant, &Hash, Reason) -> bool) {
         let mut released = Vec::new();
         let mut exchanges = self.exchanges.lock();
-        exchanges.by_session.retain(|&owner, Exchange { held, last_active }| {
+        exchanges.retain(|&owner, Exchange { held, last_active }| {
             let done =
                 held.extract_if(|hash, (_, reason)| is_done(owner, *last_active, hash, *reason));
             released.extend(done.map(|(_, (source, _))| source));
             !held.is_empty()
         });
-        exchanges.copied_bytes -= released.iter().map(Source::copied_bytes).sum::<u64>();
+
         // Closing a large file that was deleted takes a while.
         drop(exchanges);
         if !released.is_empty() {

@@ -83,8 +83,7 @@ impl Pins {
         };
         let mut buffer = Vec::new();
         for pin in pins {
-            if pin.saved.get().is_none()
-                && bytes.start < pin.offset + u64::from(pin.chunk.size)
+            if pin.saved.get().is_none() && spool.has_room() && bytes.start < pin.offset + u64::from(pin.chunk.size)
                 && pin.read(&mut buffer).unwrap_or(false)
                 // Without room for the copy the write goes ahead, and the host fetches again.
                 && let Ok(piece) = spool.append(&pin.chunk.hash, &buffer)

@@ -70,7 +70,7 @@ impl Index {
     /// From here on, nothing counts as exchanged until it is pushed or fetched again.
     pub fn meet_new_host(&mut self) {
         self.ledger.host_since_rev = self.rev;
-        self.ledger.delivered_rev = 0;
+        (self.ledger.offered_to_host_rev, self.ledger.delivered_rev) = (0, 0);
     }
 
     /// Stores what `path` holds now, where `old` is its row. Only another version takes a rev.

@@ -47,6 +47,8 @@ pub struct Ledger {
     pub fetch_cursor: Cursor,
     /// The highest rev that may have reached a host.
     pub offered_rev: u64,
+    /// The highest rev that may have reached the present host.
+    pub offered_to_host_rev: u64,
     /// The present host has everything through this rev.
     pub delivered_rev: u64,
     /// What was pushed at or before this rev came from another host.
@@ -145,14 +147,16 @@ impl Index {
         };
         error.is::<serde_json::Error>()
             || error.downcast_ref().is_some_and(|error| match error {
-                SqliteFailure(failure, _) => matches!(
-                    failure.code,
-                    ErrorCode::DatabaseCorrupt
-                        | ErrorCode::NotADatabase
-                        | ErrorCode::ConstraintViolation
-                        // A missing table or column.
-                        | ErrorCode::Unknown
-                ),
+                SqliteFailure(failure, message) => {
+                    matches!(
+                        failure.code,
+                        ErrorCode::DatabaseCorrupt
+                            | ErrorCode::NotADatabase
+                            | ErrorCode::ConstraintViolation
+                    ) || message
+                        .as_ref()
+                        .is_some_and(|message| message.starts_with("no such table"))
+                }
                 FromSqlConversionFailure(..) | InvalidColumnType(..) | Utf8Error(..) => true,
                 _ => false,
             })

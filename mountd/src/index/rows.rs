@@ -104,6 +104,14 @@ impl Index {
         Ok(())
     }
 
+    /// Changes below `dir` have gone unread, so its files' rows cannot be trusted by their inodes.
+    pub fn forget_inodes_below(&self, dir: &str) -> Result<()> {
+        let update =
+            "UPDATE entries SET inode = 0 WHERE dir = ?1 OR (dir > ?1 || '/' AND dir < ?1 || '0')";
+        self.db.prepare_cached(update)?.execute([dir])?;
+        Ok(())
+    }
+
     /// Some of the places, as row id and chunk position, that may hold this chunk.
     pub fn locate(&self, hash: &Hash) -> Result<Vec<(i64, usize)>> {
         let query = "SELECT entry, position FROM chunks WHERE prefix = ? LIMIT 8";

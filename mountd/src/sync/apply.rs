@@ -15,11 +15,12 @@ use crate::editor::{Dir, Editor, PARENT_MODE, Policy};
 use crate::index::{Index, Row};
 use crate::path;
 use crate::staging::Batch;
-use crate::tree::{Handle, KEEP_TIME, Stat, present, printable, time_from_ms};
-use crate::version::{Stamp, Version, now};
+use crate::tree::{Handle, KEEP_TIME, Stat, printable, time_from_ms};
+use crate::version::{Stamp, Summary, Version, now};
 use crate::workspace::{Core, Workspace};
 
 const MAX_LOGGED_RECOVERIES: usize = 10;
+const CANNOT_KEEP: &str = "cannot keep the unsynced version that it displaces";
 
 /// Stored in the index during a push: changing it changes the format.
 #[derive(Serialize, Deserialize)]
@@ -116,7 +117,11 @@ impl Workspace {
             // A file leaves the staging directory, which shows as much.
             if step.action == Action::Place { Ok(()) } else { progress.advance(number + 1) }
         });
-        let applied = applied.and_then(|()| set_directory_times(&mut editor, &intent.steps));
+        let applied = match applied.and_then(|()| set_directory_times(&mut editor, &intent.steps)) {
+            // The transaction may be gone, so the next one rolls forward instead.
+            Err(error) if error.is::<rusqlite::Error>() => return Err(error),
+            other => other,
+        };
         if applier.recovered > MAX_LOGGED_RECOVERIES {
             tracing::warn!("the push displaced {} unsynced files in all", applier.recovered);
         }
@@ -324,14 +329,18 @@ impl Applier<'_> {
         }
     }
 
+    fn row_at(&self, path: &[u8]) -> Result<Option<Row>> {
+        std::str::from_utf8(path).map_or(Ok(None), |path| self.index.get(path))
+    }
+
     /// Whether the host has, or has knowingly deleted, exactly what is at `path`.
     fn is_exchanged(&self, path: &[u8], stat: &Stat) -> Result<bool> {
-        let Ok(path) = std::str::from_utf8(path) else { return Ok(false) };
-        let Some(row) = self.index.get(path)? else { return Ok(false) };
+        let Some(row) = self.row_at(path)? else { return Ok(false) };
         let files = &self.workspace.files;
         let is_unchanged = row.stamp.fits(stat)
             && row.version.content().is_none_or(|content| content.size == stat.size)
-            && !(files.sees_every_write() && files.changes.marks.lock().wrote(path, stat.inode));
+            && !(files.sees_every_write()
+                && files.changes.marks.lock().wrote(&row.path, stat.inode));
         let is_named = || self.prior.is_some() && self.prior == row.version.summary().digest();
         Ok(is_unchanged && (self.index.is_exchanged(&row, self.intent.origin) || is_named()))
     }
@@ -344,14 +353,21 @@ impl Policy for Applier<'_> {
         let is_local = std::str::from_utf8(path)
             .map_or(true, |path| files.is_ignored(path) || path.len() > path::MAX_PATH_BYTES)
             || why.is_some_and(|why| why != Why::Special);
-        Ok(match self.action {
+        let is_spared = match self.action {
             Action::Delete => is_local,
             Action::DeleteExchanged => {
                 is_local || !(stat.is_dir() || self.is_exchanged(path, stat)?)
             }
             // Something has to take the directory's place.
             _ => false,
-        })
+        };
+        if is_spared
+            && let Some(mut row) = self.row_at(path)?.filter(|row| !row.version.is_deleted())
+        {
+            // The host has deleted whatever it had there.
+            self.index.send_again(&mut row)?;
+        }
+        Ok(is_spared)
     }
 
     fn displacing(&mut self, dir: &Dir, name: &[u8], stat: &Stat) -> Result<()> {
@@ -361,29 +377,32 @@ impl Policy for Applier<'_> {
         {
             return Ok(());
         }
-        let kept = self.workspace.recovery.keep(&self.intent.batch, &path, &dir.handle, stat);
-        let kept = match kept.map_err(anyhow::Error::downcast) {
-            Err(Ok(errno)) => {
-                present(Err(errno)).context("cannot keep the unsynced version that it displaces")?
+        let Workspace { recovery, files, mount, .. } = self.workspace;
+        let kept = match recovery.keep(&self.intent.batch, &path, &dir.handle, stat) {
+            Ok(kept) => kept,
+            Err(_) if dir.stat_child(name)?.is_none() => return Ok(()),
+            // In the root, another user's file could be open to commands.
+            Err(_) if stat.permits_as_owner(&files.user) => {
+                let kept =
+                    recovery.keep_in_tree(&files.tree, &dir.handle, name).context(CANNOT_KEEP)?;
+                files.changes.note(|marks| marks.mark_path(kept.clone().into_bytes(), Mark::ENTRY));
+                mount.iter().for_each(|mount| mount.note_new_name_in_root());
+                self.workspace.mount_point.to_wire(&kept).into()
             }
-            Err(Err(other)) => {
-                return Err(other.context("cannot keep the unsynced version that it displaces"));
-            }
-            Ok(kept) => Some(kept),
+            Err(error) => return Err(error.context(CANNOT_KEEP)),
         };
-        self.recovered += usize::from(kept.is_some());
-        if let Some(kept) = kept.filter(|_| self.recovered <= MAX_LOGGED_RECOVERIES) {
+        self.recovered += 1;
+        if self.recovered <= MAX_LOGGED_RECOVERIES {
+            let path = printable(&path);
             tracing::warn!(
-                "a push displaced a version of {:?} that the host never had; it is kept as {kept:?}",
-                printable(&path)
+                "a push displaced a version of {path:?} that the host never had; it is kept as {kept:?}"
             );
         }
         Ok(())
     }
 
     fn removed(&mut self, path: &[u8], is_gone: bool) -> Result<()> {
-        let row =
-            std::str::from_utf8(path).ok().map(|path| self.index.get(path)).transpose()?.flatten();
+        let row = self.row_at(path)?;
         match row {
             Some(row) if is_gone => {
                 drop(self.index.record_deleted(&row.path.clone(), Some(row), self.intent.origin)?)
@@ -400,14 +419,12 @@ impl Policy for Applier<'_> {
 
     fn made_parent(&mut self, path: &str, stat: &Stat) -> Result<()> {
         let (old, version) = (self.index.get(path)?, Version::Dir { mode: stat.mode });
-        self.index.record(
-            path,
-            old,
-            version,
-            stat.mtime_ms(),
-            Stamp::of_dir(stat),
-            self.intent.origin,
-        )?;
+        // If a command removed it, the host still has it with a mode of its own, and must be told.
+        let mut known = old.iter().flat_map(|row| &row.history.known);
+        let differs =
+            known.any(|known| matches!(known.summary, Summary::Dir { mode } if mode != stat.mode));
+        let origin = if differs { 0 } else { self.intent.origin };
+        self.index.record(path, old, version, stat.mtime_ms(), Stamp::of_dir(stat), origin)?;
         self.watch(path);
         Ok(())
     }

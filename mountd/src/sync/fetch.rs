@@ -114,6 +114,7 @@ impl Workspace {
         })?;
         let block_cursor = last.filter(|_| !is_drained).unwrap_or_else(|| target.clone());
         index.ledger.offered_rev = index.ledger.offered_rev.max(block_cursor.rev);
+        index.ledger.offered_to_host_rev = index.ledger.offered_to_host_rev.max(block_cursor.rev);
         let applied_cursor = index.ledger.fetch_cursor.clone();
         let entry_count = items.len() as u64;
         let window =
@@ -203,7 +204,9 @@ impl Workspace {
     ) -> Result<Option<Row>> {
         let mut read = None;
         if row.version.content().is_some_and(|content| content.size > 0) {
-            let Some((file, stat)) = self.open_for_sync(&row.path)? else { return Ok(None) };
+            let Some((file, stat)) = self.open_for_sync(&row.path)? else {
+                return self.transact(|core| self.note_skipped(core, item, row)).map(|()| None);
+            };
             let content = read_content(&file, &stat, None, |_, hash, bytes| {
                 if sent.insert(hash) {
                     let object = Object { hash, bytes: bytes.to_vec().into() };

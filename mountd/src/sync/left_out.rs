@@ -90,12 +90,20 @@ impl LeftOut {
         if dir.is_empty() {
             self.paths.clear();
         } else if !self.paths.is_empty() {
-            let below = format!("{dir}/").into_bytes()..format!("{dir}0").into_bytes();
-            self.paths.extract_if(below, |_, _| true).for_each(drop);
+            self.paths.extract_if(below(dir), |_, _| true).for_each(drop);
         }
+    }
+
+    pub fn has_below(&self, dir: &str) -> bool {
+        self.paths.range(below(dir)).next().is_some()
     }
 
     pub fn is_on_another_mount(&self, path: &str) -> bool {
         path::prefixes(path).any(|prefix| self.paths.get(prefix.as_bytes()) == Some(&Why::Mount))
     }
+}
+
+fn below(dir: &str) -> std::ops::Range<Vec<u8>> {
+    // '0' follows '/'.
+    format!("{dir}/").into_bytes()..format!("{dir}0").into_bytes()
 }

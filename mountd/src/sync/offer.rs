@@ -1,17 +1,16 @@
 //! Makes sure that the chunks of an entry can still be fetched when the host asks for them.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use ipc::workspace::{Chunk, SessionId};
 
 use super::fetch::Item;
 use super::settle::reusable;
+use crate::changes::Mark;
 use crate::chunks::{CHUNK, Content, read_content};
 use crate::holds::{Reason, Source};
 use crate::index::{Known, Row};
 use crate::tree::Stat;
-use crate::version::{Stamp, Version, nanoseconds, now};
+use crate::version::{Stamp, Summary, Version, nanoseconds, now};
 use crate::workspace::{Core, Workspace};
 
 /// Without a mount, a file that changed this recently is copied, since it may well change again.
@@ -34,7 +33,9 @@ impl Workspace {
         else {
             return Self::note_sent(core, item, row, None).map(Some);
         };
-        let Some((handle, stat)) = self.open_for_sync(&row.path)? else { return Ok(None) };
+        let Some((handle, stat)) = self.open_for_sync(&row.path)? else {
+            return self.note_skipped(core, item, row).map(|()| None);
+        };
         let can_pin = holds.pins.has_room(stat.size > CHUNK);
         let is_exposed =
             !files.intercepts_writes() && nanoseconds(now()) - nanoseconds(stat.ctime) < RECENT_NS;
@@ -47,7 +48,7 @@ impl Workspace {
         // Under this lock, each write is either marked already or will find the pins.
         let marks = files.changes.marks.lock();
         let earlier = reusable(files, &marks, &row.path, &row, &stat).filter(|_| !must_copy);
-        let mut sources: Vec<_> = match earlier {
+        let sources: Vec<_> = match earlier {
             Some(_) => {
                 indexed.chunks().enumerate().map(|(position, chunk)| pin(position, chunk)).collect()
             }
@@ -67,21 +68,33 @@ impl Workspace {
             copied.push(position);
             Ok(())
         })?;
-        for (position, source) in sources.drain(..).enumerate() {
+        for (position, source) in sources.into_iter().enumerate() {
             if let Some(Source::InPlace(pin)) = source
                 && content.chunk(position) == Some(pin.chunk)
                 && copied.binary_search(&position).is_err()
             {
-                holds.hold(
-                    session,
-                    pin.chunk.hash,
-                    Source::InPlace(Arc::clone(&pin)),
-                    Reason::Offered,
-                );
+                holds.hold(session, pin.chunk.hash, Source::InPlace(pin), Reason::Offered);
             }
         }
         let changed = (content != *indexed).then_some((content, stat));
         Self::note_sent(core, item, row, changed).map(Some)
+    }
+
+    /// The host's cursor passes the item all the same, and the file may come back unchanged.
+    pub fn note_skipped(&self, core: &mut Core, item: Item, skipped: Row) -> Result<()> {
+        self.files.changes.note(|marks| marks.mark_path(skipped.path.into_bytes(), Mark::ENTRY));
+        let Some(mut row) = core.index.get_by_id(skipped.id)? else { return Ok(()) };
+        let summary = row.version.summary();
+        if row.history.known.iter().any(|known| known.summary.differs_only_in_mode(&summary)) {
+            // The delete that clears the way has gone out.
+            row.history.remember(Known {
+                rev: item.rev,
+                summary: Summary::Deleted,
+                mtime_ms: 0,
+                pushed: false,
+            });
+        }
+        core.index.send_again(&mut row)
     }
 
     /// When what goes out under the item's rev is newer than that rev, the index must know, or it

@@ -7,7 +7,7 @@ use ipc::workspace::{Change, Cursor, Entry, ErrorKind, Hash};
 use serde::{Deserialize, Serialize};
 
 use crate::chunks::{CHUNK, Content, MAX_FILE_BYTES, hash};
-use crate::index::{Index, Row};
+use crate::index::{Index, Known, Row};
 use crate::path::{self, MAX_PATH_BYTES, MountPoint, Place};
 use crate::refusal;
 use crate::version::{Summary, Version};
@@ -189,7 +189,7 @@ impl<'a> Planner<'a> {
                 return Ok(None);
             }
             let content = entry.version.content();
-            if entry.prior().is_some() && is_current && !self.has_exchanged_path(&row) {
+            if entry.prior().is_some() && !self.may_know_path(&row) {
                 action = Action::DeleteExchanged;
             } else if is_current
                 && content.is_some()
@@ -250,10 +250,13 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn has_exchanged_path(&self, row: &Row) -> bool {
+    /// Whether any version of the path may have passed between here and this host.
+    fn may_know_path(&self, row: &Row) -> bool {
         let ledger = &self.index.ledger;
-        let is_this_hosts = |rev| rev > ledger.host_since_rev || rev <= ledger.delivered_rev;
-        self.index.is_exchanged(row, self.origin)
-            || row.history.known.iter().any(|known| is_this_hosts(known.rev))
+        let was_offered = |rev| (1..=ledger.offered_to_host_rev).contains(&rev);
+        let may_know = |known: &Known| was_offered(known.rev) || known.rev > ledger.host_since_rev;
+        was_offered(row.rev)
+            || self.index.is_exchanged(row, self.origin)
+            || row.history.known.iter().any(may_know)
     }
 }

@@ -132,6 +132,10 @@ impl Workspace {
         if origin != 0 {
             planner.check_host(&entries, cursor, &self.mount_point)?;
         }
+        // Deletes commute, and a directory's is judged by what its contents' have left.
+        for run in entries.chunk_by_mut(|a, b| a.version.is_deleted() && b.version.is_deleted()) {
+            run.sort_by(|a, b| b.path.cmp(&a.path));
+        }
         let mut steps = Vec::new();
         for entry in entries {
             steps.extend(planner.plan(entry, |path| self.is_users_only_name(path))?);
@@ -151,7 +155,7 @@ impl Workspace {
     fn is_users_only_name(&self, path: &str) -> bool {
         let stat =
             self.files.tree.open(path, rustix::fs::OFlags::PATH).and_then(|file| file.stat());
-        stat.is_ok_and(|stat| stat.links == 1 && stat.uid == self.files.user.uid)
+        stat.is_ok_and(|stat| stat.links == 1 && stat.belongs_to(&self.files.user))
     }
 
     fn stage(

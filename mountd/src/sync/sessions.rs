@@ -21,8 +21,16 @@ struct Session {
 pub struct Sessions(Mutex<HashMap<SessionId, Session>>);
 
 impl Sessions {
+    pub fn open(&self, session: SessionId) {
+        self.0.lock().entry(session).or_default();
+    }
+
     pub fn end(&self, session: SessionId) {
         self.0.lock().remove(&session);
+    }
+
+    pub fn end_all(&self) {
+        self.0.lock().clear();
     }
 
     pub fn note_delivered(&self, session: SessionId, rev: u64) {
@@ -43,7 +51,7 @@ impl Sessions {
 
     /// A host that pushes has finished with the window that it read before.
     pub fn note_push(&self, session: SessionId, ledger: &mut Ledger) {
-        let last = std::mem::take(self.0.lock().entry(session).or_default());
+        let last = self.0.lock().get_mut(&session).map(std::mem::take).unwrap_or_default();
         if !last.missed_a_chunk {
             ledger.delivered_rev = ledger.delivered_rev.max(last.delivered_rev);
         }
@@ -55,7 +63,7 @@ impl Sessions {
     /// Afterwards `ledger.host_sessions` are those whose pushes this fetch must not bring back.
     pub fn note_fetch(&self, session: SessionId, after: u64, through: u64, ledger: &mut Ledger) {
         let mut open = self.0.lock();
-        open.insert(session, Session::default());
+        open.entry(session).and_modify(|state| *state = Session::default());
         let is_closed = |other: &u64| !open.contains_key(&SessionId(*other));
         let closed_pushers: Vec<_> =
             ledger.other_pushers.extract_if(.., |id| is_closed(id)).collect();

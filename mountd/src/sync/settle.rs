@@ -177,14 +177,26 @@ impl Settle<'_> {
         Ok(())
     }
 
-    fn open_synced_dir(&self, path: &str) -> Result<Option<Handle>> {
+    fn open_synced_dir(&mut self, path: &str) -> Result<Option<Handle>> {
         if !self.core.index.get(path)?.is_some_and(|row| row.version.is_dir()) {
             return Ok(None);
         }
-        match self.files.tree.open_dir(path) {
-            Err(errno) if is_absent(errno) || LeftOut::is_unreadable(errno) => Ok(None),
-            other => Ok(Some(other.with_context(|| format!("cannot open {path:?}"))?)),
+        let opened = self.files.tree.open_dir(path);
+        self.reached(path, opened)
+    }
+
+    /// `None` for a directory that has been moved or closed since it was marked.
+    fn reached<T>(&mut self, path: &str, opened: rustix::io::Result<T>) -> Result<Option<T>> {
+        match opened {
+            Err(errno) if is_absent(errno) => {}
+            Err(errno) if LeftOut::is_unreadable(errno) => {
+                self.core.left_out.add(path.into(), Why::Unreadable)
+            }
+            other => return other.map(Some).with_context(|| format!("cannot open {path:?}")),
         }
+        // Its files' marks are lost with this look.
+        self.core.index.forget_inodes_below(path)?;
+        Ok(None)
     }
 
     /// Compares everything below `top` with its rows.
@@ -200,14 +212,7 @@ impl Settle<'_> {
                     }
                     Ok((dir.list()?, dir))
                 });
-            let (mut names, dir) = match listed {
-                Err(errno) if is_absent(errno) => continue,
-                Err(errno) if LeftOut::is_unreadable(errno) => {
-                    self.core.left_out.add(path.into_bytes(), Why::Unreadable);
-                    continue;
-                }
-                other => other.with_context(|| format!("cannot list {path:?}"))?,
-            };
+            let Some((mut names, dir)) = self.reached(&path, listed)? else { continue };
             names.sort_unstable();
             let mut rows = Children::new(&path);
             for name in names {
@@ -250,9 +255,12 @@ impl Settle<'_> {
         let was_left_out = self.core.left_out.forget(&path);
         let why = match self.read(dir, &path, row.as_ref()) {
             Ok(Ok((path, version, stat))) => {
-                let is_known = row
-                    .as_ref()
-                    .is_some_and(|row| row.stamp.inode == stat.inode && row.version.is_dir());
+                let is_known = row.as_ref().is_some_and(|row| {
+                    // A new mode may open the way to what could not be read.
+                    row.stamp.inode == stat.inode
+                        && row.version.is_dir()
+                        && (row.version == version || !self.core.left_out.has_below(path))
+                });
                 let mut stamp = Stamp::new(&stat, self.started);
                 if stat.is_dir() {
                     stamp = Stamp::of_dir(&stat);
