@@ -1,5 +1,6 @@
 // A tree that is plainly right, and random operations on it.
 
+import { basename } from "node:path";
 import type { Random } from "./random.ts";
 import { describeNode, type Tree } from "./tree.ts";
 import { CHUNK_BYTES } from "./wire.ts";
@@ -16,6 +17,7 @@ export interface Operation {
 
 const NAMES = ["a", "b", "c"];
 const AREAS = ["p", "q", "r", "s"];
+const LINK_TARGETS = ["a", "p", "../a", "../p"];
 const SIZES = [0, 1, 5, 5, 5, 5000, CHUNK_BYTES, CHUNK_BYTES + 7];
 
 export class Reference {
@@ -59,6 +61,15 @@ export class Reference {
 
   /** Something that can be done to the tree as it is. It is not applied. */
   propose(random: Random): Operation {
+    const operation = this.#anyOperation(random);
+    // Links to links could form a loop, and the real host cannot push a delete from below one.
+    const mayLoop = operation.changes.some(
+      ([path, node]) => node?.kind === "symlink" && LINK_TARGETS.includes(basename(path)),
+    );
+    return mayLoop ? this.propose(random) : operation;
+  }
+
+  #anyOperation(random: Random): Operation {
     const path = this.#path(random);
     const node = this.nodes.get(path);
     // There are few contents too, so that files return to earlier versions and share chunks.
@@ -82,7 +93,7 @@ export class Reference {
     if (node && choice === 6) return { shell: `rm -r ${path}`, changes: this.#removal(path) };
     const target = this.#path(random);
     if (node && choice < 9 && !`${target}/`.startsWith(`${path}/`) && !path.startsWith(`${target}/`)) {
-      const overwrites = node.kind !== "dir" && this.nodes.get(target)?.kind !== "dir";
+      const overwrites = node.kind === "file" && this.nodes.get(target)?.kind !== "dir";
       const moved = this.subtree(path).map((old): [string, Node?] => [
         target + old.slice(path.length),
         this.nodes.get(old),
@@ -94,7 +105,7 @@ export class Reference {
     }
     const kind = random.below(8);
     if (kind === 0) {
-      const link = random.pick([...NAMES, ...AREAS, `../${random.pick(AREAS)}`]);
+      const link = random.pick(LINK_TARGETS);
       return this.#replace(path, `ln -s ${link} ${path}`, { kind: "symlink", target: link });
     }
     if (kind < 4) return this.#replace(path, `mkdir ${path}`, { kind: "dir", mode: 0o755 });

@@ -56,13 +56,18 @@ export class ModelReplica {
   }
 
   edit({ changes }) {
-    const { remote } = this;
     this.#files.apply({ changes });
     for (const [path, node] of changes) {
-      if (!node) this.#log.set(path, remote.delete(path));
-      else if (node.kind === "file") this.#log.set(path, remote.file(path, node.bytes, node.mode));
-      else this.#log.set(path, node.kind === "dir" ? remote.dir(path, node.mode) : remote.symlink(path, node.target));
+      const entry = this.#entryFor(path, node);
+      // What was pulled keeps its time.
+      this.#log.set(path, node?.mtime ? { ...entry, mtime: node.mtime } : entry);
     }
+  }
+
+  #entryFor(path, node) {
+    if (!node) return this.remote.delete(path);
+    if (node.kind === "file") return this.remote.file(path, node.bytes, node.mode);
+    return node.kind === "dir" ? this.remote.dir(path, node.mode) : this.remote.symlink(path, node.target);
   }
 
   async connect() {
@@ -91,12 +96,13 @@ export class ModelReplica {
   /** Takes at most `limit` entries. Returns whether that was all of them. */
   async pull(limit = Number.POSITIVE_INFINITY) {
     const { remote } = this;
-    const { entries, currentCursor } = await remote.list();
-    const taken = entries.slice(0, limit);
+    const { stream, currentCursor } = await remote.sync.fetchChanges({ after: remote.cursor });
+    const taken = [];
+    for await (const entry of stream) if (taken.push(entry) === limit) break;
     await remote.download(taken);
     const [wasClean, firstRev] = [this.#pushed === remote.rev, remote.rev + 1];
     for (const entry of remote.inside(taken)) this.#receive(entry, firstRev);
-    const complete = taken.length === entries.length;
+    const complete = taken.length < limit;
     remote.cursor = complete ? currentCursor : { rev: taken.at(-1).rev, path: taken.at(-1).path };
     this.#lastBatch = undefined;
     // Otherwise the pulled entries go back with the next push.
@@ -119,7 +125,8 @@ export class ModelReplica {
     }
     for (const { index } of path.matchAll("/")) {
       const parent = path.slice(0, index);
-      if (nodes.get(parent)?.kind !== "dir") this.edit({ changes: [[parent, { kind: "dir", mode: 0o755 }]] });
+      if (nodes.get(parent)?.kind !== "dir")
+        this.edit({ changes: [[parent, { kind: "dir", mode: 0o755, mtime: entry.mtime }]] });
     }
     const node = { ...entry, bytes: entry.kind === "file" ? this.remote.content(entry) : undefined };
     const old = nodes.get(path);
