@@ -69,10 +69,13 @@ test("check passes on a good machine, and changes nothing", needs("root", "fuse"
 test("check reports every problem at once, each with its fix", needs("root", "fuse"), async (t) => {
   const running = await startDaemon(t);
   const daemon = new Daemon(t, { backend: "fuse" });
-  await sh(`mkdir ${daemon.mount}; touch ${daemon.mount}/file`);
+  await sh(`mkdir ${daemon.mount}; touch ${daemon.mount}/file ${daemon.dir}/sock; mkdir -m 700 ${daemon.stateDir}`);
+  daemon.env.JOB_SOCKET = `${daemon.dir}/sock`;
   const { code, stdout } = await check(daemon, { PORT: String(running.port), EXEC_SHELL: "/no/sh" }, likeDocker());
   assert.equal(code, 1);
   assert.match(stdout, /^FAIL +port .*change PORT/m);
+  assert.match(stdout, /^FAIL +state .*chmod o\+x/m);
+  assert.match(stdout, /^FAIL +job socket .*not a socket/m);
   assert.match(stdout, /^warn +shell .*change EXEC_SHELL/m);
   assert.match(stdout, /^FAIL +workspace .*chown -R/m);
   assert.match(stdout, /^FAIL +fuse .*CAP_SYS_ADMIN/m);

@@ -2,16 +2,22 @@
 
 import assert from "node:assert/strict";
 import { closeSync, constants, createReadStream, existsSync, openSync, readFileSync, renameSync } from "node:fs";
+import { appendFile } from "node:fs/promises";
 import { test } from "node:test";
-import { connect, Daemon, defer, sh, startDaemon, until } from "./support/index.ts";
+import { connect, Daemon, defer, needs, sh, startDaemon, until } from "./support/index.ts";
 
 const LINE = /^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z \[(error|warn|info|debug)\] (supervisor|mountd|execd|rpcd): \S/;
 const lines = (text) => text.trimEnd().split("\n");
 const read = (path) => readFileSync(path, "utf8");
 
-/** Makes rpcd log a failed dial that names `path`. Its own /health passes the probe. */
-async function provoke(daemon, path = "/nowhere") {
-  const body = JSON.stringify({ base: daemon.url, health: "/health", api: path });
+/** Writes to a worker's standard error, as its panic would. */
+async function printAs(daemon, name, text) {
+  await appendFile(`/proc/${await daemon.workerPid(name)}/fd/2`, text);
+}
+
+/** Makes rpcd warn of a failed dial. Its own /health passes the probe. */
+async function provoke(daemon) {
+  const body = JSON.stringify({ base: daemon.url, health: "/health", api: "/nowhere" });
   assert.equal((await daemon.fetch("/connect", { method: "POST", body })).status, 200);
 }
 
@@ -20,7 +26,7 @@ test("every line has time, level and worker, on the console and in LOG_FILE and 
   const [file, dir] = [`${daemon.dir}/new/all.log`, `${daemon.dir}/logs`];
   await daemon.start({ LOG_FILE: file, LOG_DIR: dir });
   await provoke(daemon);
-  await daemon.waitForLog(/rpcd: .*nowhere/);
+  await daemon.waitForLog(/rpcd: cannot dial/);
   await daemon.killWorker("execd");
   await daemon.stop();
 
@@ -35,11 +41,11 @@ test("every line has time, level and worker, on the console and in LOG_FILE and 
   }
 });
 
-test("LOG_FORMAT=json, with a level for one worker and the secret blanked", async (t) => {
+test("LOG_FORMAT=json, with a worker's own output as an error, and the secret blanked", needs("root"), async (t) => {
   const secret = "never-in-the-log";
   const daemon = await startDaemon(t, { secret, env: { LOG_FORMAT: "json", LOG_LEVEL: "debug,mountd=error" } });
-  await provoke(daemon, `/${secret}`);
-  await daemon.waitForLog(/"worker":"rpcd".*\[secret\]/);
+  await printAs(daemon, "rpcd", `"quoted"\r${secret}\n`);
+  await daemon.waitForLog(/"level":"error","worker":"rpcd".*quoted.*\[secret\]/);
   await daemon.stop();
   assert.ok(!daemon.log.includes(secret));
   for (const { time, level, worker, message } of lines(daemon.stdout + daemon.stderr).map((l) => JSON.parse(l))) {
@@ -54,10 +60,16 @@ test("LOG_LEVEL silences one worker and not the others", async (t) => {
   );
   await provoke(quiet);
   await provoke(usual);
-  await usual.waitForLog(/\[warn\] rpcd: .*nowhere/);
+  await usual.waitForLog(/\[warn\] rpcd: cannot dial/);
   await quiet.stop();
   assert.doesNotMatch(quiet.log, /\] rpcd:/);
   assert.match(quiet.log, /\[info\] supervisor:/);
+});
+
+test("a refused start reaches LOG_FILE", async (t) => {
+  const daemon = new Daemon(t);
+  await assert.rejects(daemon.start({ LOG_FILE: `${daemon.dir}/all.log`, MOUNT_IGNORE: "unanchored" }));
+  assert.match(read(`${daemon.dir}/all.log`), /\[error\] supervisor: MOUNT_IGNORE/);
 });
 
 test("SIGHUP reopens the files", async (t) => {
@@ -74,7 +86,7 @@ test("SIGHUP reopens the files", async (t) => {
   }
 });
 
-test("a blocked console stalls nothing, and the lines that it missed are counted", async (t) => {
+test("a blocked console stalls nothing, and the lines that it missed are counted", needs("root"), async (t) => {
   const daemon = new Daemon(t, { wrapper: ["sh", "-c", 'exec "$@" > "$HOME/fifo" 2>&1', "sh"] });
   const [fifo, file] = [`${daemon.dir}/fifo`, `${daemon.dir}/all.log`];
   await sh(`mkfifo ${fifo}`);
@@ -83,7 +95,7 @@ test("a blocked console stalls nothing, and the lines that it missed are counted
   daemon.spawn({ LOG_FILE: file });
   daemon.port = Number(await until("the port", () => /listening on \S+:(\d+)/.exec(read(file))?.[1]));
 
-  while (read(file).length < 2 << 20) await provoke(daemon, `/${"x".repeat(15_000)}`);
+  while (read(file).length < 2 << 20) await printAs(daemon, "execd", `${"x".repeat(1000)}\n`.repeat(200));
   await daemon.killWorker("mountd");
   assert.equal((await (await connect(t, daemon)).exec("echo ok > f; cat f")).stdout, "ok\n");
 

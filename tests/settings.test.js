@@ -1,7 +1,16 @@
 // Settings, and the starts that have to fail.
 
 import assert from "node:assert/strict";
-import { chmodSync, chownSync, mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import {
+  chmodSync,
+  chownSync,
+  existsSync,
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  statSync,
+  writeFileSync,
+} from "node:fs";
 import { test } from "node:test";
 import { mountsOf } from "./support/confinement.ts";
 import { BINARY, CHECKOUT, connect, Daemon, needs, run, scratch, sh, startDaemon, within } from "./support/index.ts";
@@ -26,7 +35,7 @@ for (const [name, value, pattern] of [
   ["EXEC_LOG_MAX_BYTES", "0", /EXEC_LOG_MAX_BYTES="0".*positive/],
   ["EXEC_SHELL", "bash", /EXEC_SHELL="bash".*absolute/],
   ["EXEC_USER", "no-such-user", /EXEC_USER="no-such-user".*\/etc\/passwd/],
-  ["EXEC_USER", "1:x", /EXEC_USER="1:x".*UID\[:GID\]/],
+  ["EXEC_USER", "1:x", /EXEC_USER="1:x".*USER\[:GROUP\]/],
   ["COMPUTERD_DB", "index.db", /COMPUTERD_DB="index.db".*absolute/],
   ["ALLOW_UNAUTHENTICATED", "maybe", /ALLOW_UNAUTHENTICATED="maybe".*1 or 0/],
   ["LOG_LEVEL", "httpd=info", /LOG_LEVEL="httpd=info".*rpcd=debug/],
@@ -45,11 +54,19 @@ test("the daemon's own files may not be inside the workspace", async (t) => {
     const daemon = new Daemon(t);
     daemon.env[name] = daemon.path("inside");
     await assertRefused(daemon, new RegExp(`${name}=.*must be outside the mount point`));
+    assert.ok(!existsSync(daemon.mount));
   }
 });
 
 test("blank, padded and upper-case values act like clean ones, and a flag wins", async (t) => {
-  const env = { FUSE_MOUNT: "none", EXEC_SHELL: "", LOG_LEVEL: " INFO\r", PORT: " 0\n", RPC_CLIENT_SECRET: " " };
+  const env = {
+    FUSE_MOUNT: "none",
+    EXEC_SHELL: "",
+    LOG_LEVEL: " NOTICE\r",
+    LOG_FORMAT: "Pretty",
+    PORT: " 0\n",
+    RPC_CLIENT_SECRET: " ",
+  };
   const daemon = new Daemon(t, { env, command: [BINARY, "--fuse-mount", "Shim"] });
   await daemon.start({ MOUNT_POINT: `${daemon.dir}//x/../workspace/` });
   assert.match(daemon.stdout, /FUSE_MOUNT=shim resolved to backend=shim\n/);
@@ -63,7 +80,14 @@ test("a secret file may end in CRLF, and commands may not be able to read it", n
   writeFileSync(file, "from-a-file\r\n", { mode: 0o644 });
   daemon.env.RPC_CLIENT_SECRET_FILE = file;
   await assertRefused(daemon, /commands could read it.*0600/);
-  chmodSync(file, 0o600);
+  chmodSync(file, 0o000);
+  chownSync(file, 60900, 0);
+  daemon.env.EXEC_USER = "60900";
+  await assertRefused(daemon, /commands could read it.*0600/);
+  chownSync(file, 0, 0);
+  chmodSync(daemon.dir, 0o777);
+  await assertRefused(daemon, /commands could replace it; move it out of/);
+  chmodSync(daemon.dir, 0o1777);
   await daemon.start();
   assert.equal((await fetch(`${daemon.url}/`)).status, 401);
   assert.equal((await daemon.fetch("/")).status, 200);
@@ -117,6 +141,7 @@ test("commands run as EXEC_USER, or as the mount point's owner", needs("root"), 
     return (await client.exec('touch "$HOME/.probe$$" && rm "$HOME/.probe$$"; echo $? $(id -u) $(id -G) $USER')).stdout;
   };
   assert.equal(await identity({ env: { EXEC_USER: "nobody" } }), "0 65534 65534 nobody\n");
+  assert.equal(await identity({ env: { EXEC_USER: "nobody:daemon" } }), "0 65534 1 nobody\n");
   assert.equal(await identity({ env: { EXEC_USER: "4242:4343" } }), "0 4242 4343 workspace\n");
   const prepare = (daemon) => {
     mkdirSync(daemon.mount);

@@ -87,6 +87,22 @@ test("a stop is not held up by a stranger in the mount, nor by hung workers", FU
   assert.notEqual((await within("the stranger to get an error", ended))[0], 0);
 });
 
+test("a stop ends processes that lost their keeper, and spares an entry script's own", async (t) => {
+  const daemon = await startDaemon(t, { wrapper: ["sh", "-c", 'sleep 601 >&- 2>&- & exec "$@"', "sh"] });
+  const client = await connect(t, daemon);
+  await client.shell.exec({ source: `echo $PPID > "$TMPDIR/keeper"; sh -c 'sleep 602; :'; :` });
+  const sleeper = (seconds) =>
+    daemon.processes().find(({ pid }) => readFileSync(`/proc/${pid}/cmdline`, "utf8") === `sleep\0${seconds}\0`);
+  const [sidecar, stray] = [
+    await until("the script's", () => sleeper(601)),
+    await until("the job's", () => sleeper(602)),
+  ];
+  process.kill(Number(readFileSync(`${daemon.tmp}/keeper`, "utf8")), "SIGKILL");
+  await daemon.stop();
+  await until("the job's process to end", () => !isRunning(stray));
+  assert.ok(isRunning(sidecar));
+});
+
 test("workers and commands die with the supervisor, and the next start clears the mount", FUSE, async (t) => {
   const daemon = new Daemon(t, { backend: "fuse" });
   daemon.mount = `${daemon.dir}/my workspace`;

@@ -1,6 +1,8 @@
 //! `computerd check`: the steps of a start, tried without starting.
 
 use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -13,8 +15,8 @@ use crate::mount::{self, Mount};
 use crate::mount_table::MountTable;
 use crate::plan::Checked;
 use crate::settings::{FuseMount, Index, Settings};
-use crate::users::{self, Users};
-use crate::{cgroup, listen, paths, state, tree, workspace};
+use crate::users::Users;
+use crate::{cgroup, listen, paths, secret, state, tree, workspace};
 
 /// What works, or what is wrong and how to fix it.
 type Finding = anyhow::Result<String>;
@@ -62,15 +64,19 @@ fn try_start(settings: &Settings, report: &mut Report) -> anyhow::Result<()> {
     let listener = listen::open(settings, secret.is_some());
     let auth = if secret.is_some() { "with a secret" } else { "without a secret" };
     report.require("port", listener.and_then(|l| Ok(format!("{}, {auth}", l.local_addr()?))));
-    report.require("state", state_directories(settings, &mount_point));
 
     let mounts = MountTable::read()?;
     let covered = mounts.has(&mount_point, mount::FILESYSTEM);
     let tree = Some(mount_point.as_path()).filter(|_| settings.fuse_mount != FuseMount::None);
-    let users = Users::choose(settings.exec_user.as_ref(), tree.filter(|_| !covered))?;
+    let users = Users::choose(settings.exec_user.as_deref(), tree.filter(|_| !covered))?;
     report.advise("users", separation(&users));
+    report.require("state", state_directories(settings, &mount_point, &users));
+    if let Some(path) = &settings.jobs.job_socket {
+        report.require("job socket", job_socket(path));
+    }
     if let Some(file) = &settings.rpc_client_secret_file {
-        report.require("secret", users::ensure_hidden(&users, file).map(|()| "private".to_owned()));
+        report
+            .require("secret", secret::ensure_private(file, &users).map(|()| "private".to_owned()));
     }
     report.advise("shell", shell(&settings.exec_shell, &users));
     let limits =
@@ -99,7 +105,7 @@ fn ensure_creatable(setting: &str, path: &Path) -> anyhow::Result<()> {
     })
 }
 
-fn state_directories(settings: &Settings, mount_point: &Path) -> Finding {
+fn state_directories(settings: &Settings, mount_point: &Path, users: &Users) -> Finding {
     let root = settings.state_dir.clone().map_or_else(|| state::default_root(mount_point), Ok)?;
     for (setting, path) in [
         ("STATE_DIR", Some(root.as_path())),
@@ -109,7 +115,16 @@ fn state_directories(settings: &Settings, mount_point: &Path) -> Finding {
     ] {
         path.map_or(Ok(()), |path| ensure_creatable(setting, path))?;
     }
+    state::ensure_reachable(&root.join("any"), users)?;
     Ok(root.display().to_string())
+}
+
+fn job_socket(path: &Path) -> Finding {
+    ensure_creatable("JOB_SOCKET", path.parent().unwrap_or(path))?;
+    let is_other_file = path.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket());
+    ensure!(!is_other_file, "{path:?} is not a socket; remove it, or change JOB_SOCKET");
+    ensure!(UnixStream::connect(path).is_err(), "another daemon listens on {path:?}; stop it");
+    Ok(path.display().to_string())
 }
 
 fn separation(users: &Users) -> Finding {

@@ -9,7 +9,7 @@ use ipc::worker::Role;
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::WaitOptions;
+use rustix::process::{Pid, WaitOptions};
 use sd_notify::NotifyState;
 
 use crate::log::Log;
@@ -37,6 +37,8 @@ pub struct Plan {
 
 struct Crew<'a> {
     workers: Vec<Worker>,
+    /// Children from before the daemon was exec'd, such as an entry script's, which are not its own.
+    inherited: Vec<Pid>,
     signals: &'a SignalFd,
     log: &'a Log,
     status: Status,
@@ -57,6 +59,7 @@ pub fn supervise(plan: Plan, signals: &SignalFd, log: &Log) -> anyhow::Result<Si
     let workers = workers.into_iter().map(|spec| Worker::new(spec, log));
     let mut crew = Crew {
         workers: workers.collect::<Result<_, _>>()?,
+        inherited: children(),
         signals,
         log,
         status,
@@ -175,7 +178,15 @@ impl Crew<'_> {
         let deadline = Instant::now() + JOBS_STOP_TIME;
         self.stop_worker(Role::Execd, deadline);
         if ends_jobs {
-            self.turn_until(deadline, |crew| !crew.has_orphans());
+            self.turn_until(deadline, |crew| crew.orphans().is_empty());
+            // These have lost their keeper, and their own children follow them here.
+            self.turn_until(Instant::now() + KILL_TIME, |crew| {
+                let orphans = crew.orphans();
+                for &pid in &orphans {
+                    let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+                }
+                orphans.is_empty()
+            });
         }
         let mountd = self.workers.iter().find(|worker| worker.spec.role() == Role::Mountd);
         if let Some(mount) = mount.filter(|_| mountd.is_some_and(|w| w.phase == Phase::Ready)) {
@@ -205,10 +216,17 @@ impl Crew<'_> {
     }
 
     /// Once execd has gone, its jobs' keepers are children of this process.
-    fn has_orphans(&self) -> bool {
-        let children = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
-        children.split_whitespace().count() > self.workers.iter().filter_map(Worker::pid).count()
+    fn orphans(&self) -> Vec<Pid> {
+        let is_worker = |pid: &Pid| self.workers.iter().any(|worker| worker.pid() == Some(*pid));
+        let mut orphans = children();
+        orphans.retain(|pid| !is_worker(pid) && !self.inherited.contains(pid));
+        orphans
     }
+}
+
+fn children() -> Vec<Pid> {
+    let list = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+    list.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
 }
 
 fn notify(state: &[NotifyState<'_>]) {

@@ -39,7 +39,14 @@ pub fn run(settings: &Settings) -> ExitCode {
             let secret = checked.secret.clone();
             run_plan(&settings.log, secret.as_deref(), || plan::prepare(settings, checked))
         }
-        Err(error) => fail_early(&settings.log, &error),
+        Err(error) => {
+            // The log's own path may be what was refused.
+            let mount_point = paths::resolve(settings.mount_point.as_ref());
+            let mut files = settings.log.log_file.iter().chain(&settings.log.log_dir);
+            let use_files = !files.any(|path| paths::resolve(path).starts_with(&mount_point));
+            log::report_early(&settings.log, use_files, &error);
+            ExitCode::FAILURE
+        }
     }
 }
 
@@ -56,7 +63,10 @@ fn run_plan<Held>(
     };
     let (signals, log) = match start() {
         Ok(started) => started,
-        Err(error) => return fail_early(log_settings, &error),
+        Err(error) => {
+            log::report_early(log_settings, false, &error);
+            return ExitCode::FAILURE;
+        }
     };
     let code = match prepare().and_then(|(plan, _held)| crew::supervise(plan, &signals, &log)) {
         Ok(signal) => ExitCode::from(128 + signal as u8),
@@ -67,11 +77,6 @@ fn run_plan<Held>(
     };
     log.flush();
     code
-}
-
-fn fail_early(settings: &LogSettings, error: &anyhow::Error) -> ExitCode {
-    log::print_error(settings.log_format, &format!("{error:#}"));
-    ExitCode::FAILURE
 }
 
 fn is_readable(fd: &impl AsFd) -> bool {

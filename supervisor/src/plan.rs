@@ -87,7 +87,7 @@ pub fn prepare(
     let workspace = Workspace::open(settings, &mount_point)?;
     let users = &workspace.users;
     if let Some(file) = &settings.rpc_client_secret_file {
-        users::ensure_hidden(users, file)?;
+        secret::ensure_private(file, users)?;
     }
     let listener = listen::open(settings, secret.is_some())?;
     let home = workspace.home()?;

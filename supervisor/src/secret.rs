@@ -3,9 +3,14 @@
 use std::env::{self, VarError};
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
+use rustix::fs::{Access, Mode};
+
+use crate::paths;
+use crate::users::Users;
 
 const MAX_BYTES: usize = 4096;
 
@@ -23,6 +28,32 @@ pub fn load(file: Option<&Path>) -> anyhow::Result<Option<String>> {
         clean(&text)?.context("the file is empty")
     };
     read().map(Some).with_context(|| format!("RPC_CLIENT_SECRET_FILE={file:?}"))
+}
+
+/// Refuses a secret file that commands could read, or replace before the next start.
+pub(crate) fn ensure_private(file: &Path, users: &Users) -> anyhow::Result<()> {
+    let Some(user) = users.of_commands() else { return Ok(()) };
+    let may = |path: &Path, access| users.workspace_access(path, access).is_ok();
+    let controlled = |path: &Path| {
+        path.metadata().is_ok_and(|found| {
+            let is_sticky = found.is_dir() && found.mode() & Mode::SVTX.bits() != 0;
+            found.uid() == user.uid || (!is_sticky && may(path, Access::WRITE_OK))
+        })
+    };
+    ensure!(
+        !may(file, Access::READ_OK) && !controlled(file),
+        "RPC_CLIENT_SECRET_FILE={file:?}: commands could read it or change it; \
+         give it to root with mode 0600"
+    );
+    let real = paths::resolve(file);
+    if let Some(directory) = file.ancestors().chain(real.ancestors()).find(|path| controlled(path))
+    {
+        bail!(
+            "RPC_CLIENT_SECRET_FILE={file:?}: commands could replace it; \
+             move it out of {directory:?}"
+        );
+    }
+    Ok(())
 }
 
 fn clean(text: &str) -> anyhow::Result<Option<String>> {

@@ -11,7 +11,6 @@ use clap::{Args, Command};
 use crate::cgroup::LimitSettings;
 use crate::job_socket::JobSettings;
 use crate::log::{Format, Levels};
-use crate::users::UserSpec;
 
 pub const DEFAULT_PORT: &str = match option_env!("COMPUTERD_DEFAULT_PORT") {
     Some(port) => port,
@@ -64,10 +63,10 @@ pub struct Settings {
     #[arg(long, env, value_name = "FILE", value_parser = index)]
     pub computerd_db: Option<Index>,
 
-    /// Who runs commands and owns the workspace: a name or UID[:GID] [default: the mount point's
+    /// Who runs commands and owns the workspace: USER[:GROUP], by name or number [default: the mount point's
     /// owner unless root, else "workspace", else 60900]
-    #[arg(long, env, value_name = "USER", value_parser = UserSpec::parse)]
-    pub exec_user: Option<UserSpec>,
+    #[arg(long, env, value_name = "USER")]
+    pub exec_user: Option<String>,
 
     /// The shell that runs commands
     #[arg(long, env, value_name = "FILE", default_value = "/bin/sh", value_parser = absolute_path)]
@@ -224,7 +223,7 @@ fn fuse_mount(text: &str) -> Parsed<FuseMount> {
 
 fn log_format(text: &str) -> Parsed<Format> {
     match text.trim().to_lowercase().as_str() {
-        "text" => Ok(Format::Text),
+        "text" | "plain" | "pretty" | "console" => Ok(Format::Text),
         "json" => Ok(Format::Json),
         _ => Err("must be text or json"),
     }

@@ -53,13 +53,17 @@ impl State {
     /// Empty, because no job survives the daemon.
     pub fn jobs_directory(&self, users: &Users) -> anyhow::Result<PathBuf> {
         let _ = fs::remove_dir_all(self.path.join("jobs"));
-        let owner = users.own(Role::Execd);
-        let path = self.private_directory("jobs", owner)?;
-        if let Some(closed) = users::closed_ancestor(owner, &path) {
-            bail!("STATE_DIR: execd cannot reach {path:?}; run `chmod o+x {closed:?}`");
-        }
-        Ok(path)
+        let path = self.private_directory("jobs", users.own(Role::Execd))?;
+        ensure_reachable(&path, users).map(|()| path)
     }
+}
+
+/// Unlike mountd, execd has no capability that opens the way to its directory.
+pub fn ensure_reachable(path: &Path, users: &Users) -> anyhow::Result<()> {
+    if let Some(closed) = users::closed_ancestor(users.own(Role::Execd), path) {
+        bail!("execd cannot reach the state; run `chmod o+x {closed:?}`, or change STATE_DIR");
+    }
+    Ok(())
 }
 
 /// The usual place, or a temporary one where that is read-only or inside the workspace.

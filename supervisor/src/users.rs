@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use caps::{CapSet, Capability};
 use ipc::config::User;
 use ipc::confine::Identity;
@@ -28,26 +28,6 @@ const NEEDED_FOR_PRIVSEP: [Capability; 6] = [
     Capability::CAP_KILL,
 ];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum UserSpec {
-    Name(String),
-    Id { uid: u32, gid: Option<u32> },
-}
-
-impl UserSpec {
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let text = text.trim();
-        if !text.contains(':') && !text.chars().all(|c| c.is_ascii_digit() || c == '-') {
-            return Ok(Self::Name(text.to_owned()));
-        }
-        let id = |text: &str| {
-            text.parse().ok().filter(|&id| id != u32::MAX).ok_or("must be a name or UID[:GID]")
-        };
-        let (uid, gid) = text.split_once(':').map_or((text, None), |(uid, gid)| (uid, Some(gid)));
-        Ok(Self::Id { uid: id(uid)?, gid: gid.map(id).transpose()? })
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct Account {
     pub user: User,
@@ -64,9 +44,9 @@ pub struct Users {
 
 impl Users {
     /// `tree` decides the default workspace user.
-    pub fn choose(wanted: Option<&UserSpec>, tree: Option<&Path>) -> anyhow::Result<Self> {
+    pub fn choose(wanted: Option<&str>, tree: Option<&Path>) -> anyhow::Result<Self> {
         let accounts = Accounts::read();
-        let wanted = wanted.map(|spec| accounts.find(spec)).transpose()?;
+        let wanted = wanted.map(|spec| accounts.find(spec.trim())).transpose()?;
         let workers = Role::ALL.map(|role| accounts.of_worker(role));
         if let Some(obstacle) = privsep_obstacle(&workers)? {
             let caller = Self::caller(&accounts, &obstacle)?;
@@ -247,14 +227,28 @@ impl Accounts {
         account
     }
 
-    fn find(&self, spec: &UserSpec) -> anyhow::Result<Account> {
-        match spec {
-            UserSpec::Id { uid, gid } => Ok(self.of_id(*uid, *gid)),
-            UserSpec::Name(name) if name == "root" => Ok(self.of_id(0, None)),
-            UserSpec::Name(name) => self.named(name).with_context(|| {
-                format!("EXEC_USER={name:?}: must be a name in /etc/passwd, or UID[:GID]")
-            }),
-        }
+    /// `spec` is `USER[:GROUP]`, each a name or a number.
+    fn find(&self, spec: &str) -> anyhow::Result<Account> {
+        let number = |text: &str| text.parse().ok().filter(|&id| id != u32::MAX);
+        let id = |text: &str| if text == "root" { Some(0) } else { number(text) };
+        let (user, group) = spec.split_once(':').map_or((spec, None), |(u, g)| (u, Some(g)));
+        let find = || {
+            let mut account =
+                id(user).map(|uid| self.of_id(uid, None)).or_else(|| self.named(user))?;
+            if let Some(group) = group {
+                let listed = |line: &str| {
+                    line.strip_prefix(group)?.strip_prefix(':')?.split(':').nth(1).and_then(number)
+                };
+                account.user.gid = id(group).or_else(|| self.group.lines().find_map(listed))?;
+            }
+            Some(account)
+        };
+        find().with_context(|| {
+            format!(
+                "EXEC_USER={spec:?}: must be USER[:GROUP], each a number or a name \
+                 in /etc/passwd or /etc/group"
+            )
+        })
     }
 
     fn default_for(&self, tree: Option<&Path>) -> Account {
@@ -272,13 +266,4 @@ impl Accounts {
         let (uid, gid) = account.map_or((fixed, fixed), |found| (found.user.uid, found.user.gid));
         User { uid, gid, groups: Vec::new() }
     }
-}
-
-/// Refuses a secret file that commands could read.
-pub fn ensure_hidden(users: &Users, file: &Path) -> anyhow::Result<()> {
-    ensure!(
-        !users.commands_confined() || users.workspace_access(file, Access::READ_OK).is_err(),
-        "RPC_CLIENT_SECRET_FILE={file:?}: commands could read it; give it to root with mode 0600"
-    );
-    Ok(())
 }

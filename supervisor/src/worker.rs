@@ -286,10 +286,9 @@ impl Worker {
             (Some(offence), ..) => format!("{offence} and was killed"),
             (_, Some(Ok(signal)), _) => format!("was killed by {signal}"),
             (_, _, Some(code)) => format!("exited with status {code}"),
-            _ => "was killed by a signal".to_owned(),
+            _ => "died, with a status that is not known yet".to_owned(),
         };
-        let sent =
-            status.is_none() || matches!(signal, Some(Ok(Signal::SIGKILL | Signal::SIGTERM)));
+        let sent = matches!(signal, Some(Ok(Signal::SIGKILL | Signal::SIGTERM)));
         self.plan_restart(&format!("(pid {pid}) {how}"), sent && self.life.offence.is_none(), now)
     }
 

@@ -46,7 +46,7 @@ impl Workspace {
         let visible = settings.fuse_mount != FuseMount::None;
         let path = if visible { mount_point.to_owned() } else { state.path.join("tree") };
         let mounts = mount::clear_stale(&path)?;
-        let users = Users::choose(settings.exec_user.as_ref(), visible.then_some(&path))?;
+        let users = Users::choose(settings.exec_user.as_deref(), visible.then_some(&path))?;
         match &users.workers {
             Err(reason) => tracing::warn!("no privilege separation, because {reason}"),
             Ok(_) if !users.commands_confined() => {

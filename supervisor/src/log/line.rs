@@ -27,9 +27,12 @@ impl Levels {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         const USAGE: &str = "must be error, warn, info or debug, alone or after supervisor=, \
                              mountd=, execd= or rpcd=, as in warn,rpcd=debug";
+        // An image may set this variable for its own programs, in their words.
         let level = |name: &str| match name.trim() {
+            "off" | "none" | "silent" | "fatal" | "critical" | "crit" | "err" => Ok(Level::Error),
             "warning" => Ok(Level::Warn),
-            "trace" => Ok(Level::Debug),
+            "notice" | "information" | "http" => Ok(Level::Info),
+            "trace" | "verbose" | "silly" | "all" => Ok(Level::Debug),
             name => Level::ALL.into_iter().find(|level| level.name() == name).ok_or(USAGE),
         };
         let (mut default, mut own) = (Level::Info, [None; 4]);

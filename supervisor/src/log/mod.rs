@@ -13,7 +13,7 @@ use ipc::log::Level;
 use self::line::Line;
 pub use self::line::{Format, Levels};
 pub use self::pipe::Pipe;
-use self::sink::{Console, Files, Queue};
+use self::sink::{Console, Files, Queue, Sink};
 use crate::settings::LogSettings;
 
 const SUPERVISOR: &str = "supervisor";
@@ -79,7 +79,10 @@ impl Write for Log {
 }
 
 /// For a failure before the log has started.
-pub fn print_error(format: Format, message: &str) {
-    let line = Line::new(Level::Error, SUPERVISOR, message).render(format);
-    let _ = io::stderr().write_all(line.as_bytes());
+pub fn report_early(settings: &LogSettings, use_files: bool, error: &anyhow::Error) {
+    let line = Line::new(Level::Error, SUPERVISOR, &format!("{error:#}"));
+    Console::new(settings.log_format).write(&line);
+    if use_files && let Ok(mut files) = Files::open(settings) {
+        files.write(&line);
+    }
 }
