@@ -220,3 +220,14 @@ test("many unlinks in a row all succeed, and are forgotten", needs("fuse"), asyn
   assert.equal(await daemon.sh(`mkdir d; cd d; ${manyFiles(10_000)}; cd ..; rm -r d; ls -A`), "");
   await until("the kernel to forget them", async () => (await daemon.stats()).fuse_nodes === 1);
 });
+
+test("the echo of an older version spares one that the host read and failed to apply", async (t) => {
+  const { daemon, remote } = await startWithRemote(t);
+  await daemon.sh("echo old > f; touch -d 2020-01-01 f");
+  const [old] = await remote.fetch();
+  await daemon.sh("echo new > f");
+  await remote.list();
+  await remote.push(remote.echo(old));
+  assert.equal(await daemon.sh("cat f"), "new\n");
+  assert.deepEqual(await remote.changes(), { f: "new\n" });
+});

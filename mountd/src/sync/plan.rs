@@ -227,10 +227,10 @@ impl<'a> Planner<'a> {
 
     /// Whether the host is pushing back an earlier version that it fetched from here.
     fn is_echo(&self, entry: &Pushed, row: &Row) -> bool {
-        if row.history.known.is_empty()
-            || self.index.is_exchanged(row, self.origin)
-            || row.origin != 0
-        {
+        // Only a later fetch proves that the host applied what it read.
+        let is_applied =
+            row.rev <= self.index.ledger.last_window.0.min(self.index.ledger.delivered_rev);
+        if row.history.known.is_empty() || row.origin != 0 || is_applied {
             return false;
         }
         let (pushed, current) = (entry.version.summary(), row.version.summary());
@@ -242,7 +242,9 @@ impl<'a> Planner<'a> {
             let was_fetched = !known.pushed && known.summary == pushed;
             if pushed == Summary::Deleted {
                 let cleared_the_way = !is_unsent && known.summary.differs_only_in_mode(&current);
-                (was_fetched || cleared_the_way) && !is_about_current
+                (was_fetched || cleared_the_way)
+                    && !is_about_current
+                    && !self.index.is_exchanged(row, self.origin)
             } else {
                 // The host keeps the time of what it fetches, and gives its own writes a new one.
                 was_fetched && (known.mtime_ms == entry.mtime_ms || (is_unsent && position == last))
