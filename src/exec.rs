@@ -11,11 +11,12 @@ use supervisor::settings::{quantity, size};
 use tokio_tungstenite::tungstenite::Message;
 
 use crate::client::{Target, read_json};
-use crate::relay::{Relay, Signals};
+use crate::relay::{PASSED_SIGNALS, Relay, stdin_is_null};
+use crate::signals::Signals;
 use crate::terminal;
 
 /// As with `docker exec`, so that it is not taken for the command's own status.
-const OWN_FAILURE: u8 = 125;
+pub const OWN_FAILURE: u8 = 125;
 
 #[derive(Args)]
 pub struct Exec {
@@ -30,6 +31,10 @@ pub struct Exec {
     /// With --detach, keep stdin open for a later attach
     #[arg(short, long)]
     interactive: bool,
+
+    /// Pass on no input, and leave it to others
+    #[arg(short, long, conflicts_with = "interactive")]
+    no_stdin: bool,
 
     /// The job's id [default: a random one]
     #[arg(long)]
@@ -70,7 +75,7 @@ pub struct Exec {
 #[derive(Args)]
 pub struct Attach {
     /// Only watch: pass on no input
-    #[arg(long)]
+    #[arg(short, long)]
     no_stdin: bool,
 
     /// The job's id
@@ -90,9 +95,11 @@ impl Exec {
                 return Ok(ExitCode::SUCCESS);
             }
             let mut socket = client.websocket("/api/exec").await?;
-            let signals = Signals::catch()?;
+            let signals = Signals::catch(&PASSED_SIGNALS)?;
             socket.send(Message::text(serde_json::to_string(&job)?)).await?;
-            Relay { client, signals, started_here: true, pass_stdin: true }.run(socket).await
+            Relay { client, started_here: true, pass_stdin: !self.no_stdin }
+                .run(socket, signals)
+                .await
         })
     }
 
@@ -110,7 +117,7 @@ impl Exec {
             cwd: self.cwd.clone(),
             env: env.collect(),
             timeout_ms: self.timeout.and_then(std::num::NonZero::new),
-            stdin: self.interactive || !self.detach,
+            stdin: if self.detach { self.interactive } else { !self.no_stdin && !stdin_is_null() },
             terminal: self.tty.then(|| terminal::size().unwrap_or(terminal::DEFAULT_SIZE)),
             limits: Limits {
                 memory_bytes: self.memory,
@@ -127,8 +134,8 @@ impl Attach {
             let client = self.target.client()?;
             let socket = client.websocket(&format!("{}/attach", job_path(&self.id))).await;
             let socket = socket.with_context(|| self.id.clone())?;
-            let (signals, pass_stdin) = (Signals::catch()?, !self.no_stdin);
-            Relay { client, signals, started_here: false, pass_stdin }.run(socket).await
+            let (signals, pass_stdin) = (Signals::catch(&PASSED_SIGNALS)?, !self.no_stdin);
+            Relay { client, started_here: false, pass_stdin }.run(socket, signals).await
         })
     }
 }

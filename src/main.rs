@@ -7,9 +7,11 @@ mod generate;
 mod job;
 mod ps;
 mod relay;
+mod signals;
 mod status;
 mod terminal;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -47,7 +49,7 @@ enum Command {
     Ps(ps::Ps),
     /// Signal every process of a job
     Kill(ps::Kill),
-    /// Copy a file or a directory into or out of the workspace
+    /// Copy files and directories into or out of the workspace
     Cp(cp::Cp),
     /// Show the backend, the workers, their protections, jobs and unsynced changes
     Status(status::Status),
@@ -93,24 +95,31 @@ fn main() -> ExitCode {
         return supervisor::job_only::run();
     }
     // A command is parsed alone, so that the daemon's variables cannot get in its way.
-    let first = std::env::args_os().nth(1).and_then(|word| word.into_string().ok());
-    if !first.is_some_and(|word| word != "help" && !word.starts_with('-')) {
-        return supervisor::run(&parse::<Cli>().settings);
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let first = words.get(1).and_then(|word| word.to_str()).unwrap_or("help");
+    if first == "help" || first.starts_with('-') {
+        return supervisor::run(&parse::<Cli>(words, 1).settings);
     }
-    parse::<Command>().run().unwrap_or_else(|error| {
+    let misuse = if matches!(first, "exec" | "attach") { exec::OWN_FAILURE } else { 1 };
+    if first == "kill"
+        && let Some(word) = words.get_mut(2)
+    {
+        ps::spell_out_signal(word);
+    }
+    parse::<Command>(words, misuse).run().unwrap_or_else(|error| {
         eprintln!("computerd: {error:#}");
         ExitCode::FAILURE
     })
 }
 
-/// Exits after printing help, the version or an error.
-fn parse<T: CommandFactory + FromArgMatches>() -> T {
-    let matches = settings::ignore_blank_variables(T::command()).try_get_matches();
+/// Exits after printing help or the version, or an error with the status `misuse`.
+fn parse<T: CommandFactory + FromArgMatches>(words: Vec<OsString>, misuse: u8) -> T {
+    let matches = settings::ignore_blank_variables(T::command()).try_get_matches_from(words);
     matches.and_then(|matches| T::from_arg_matches(&matches)).unwrap_or_else(|error| {
         match settings::explain(&error) {
             Some(explanation) => eprintln!("computerd: {explanation}"),
             None => drop(error.print()),
         }
-        std::process::exit(error.use_stderr().into())
+        std::process::exit(if error.use_stderr() { misuse.into() } else { 0 })
     })
 }

@@ -30,7 +30,7 @@ pub struct Ps {
 
 #[derive(Args)]
 pub struct Kill {
-    /// The signal, such as INT or KILL
+    /// The signal, such as INT or 9. As the first argument, -INT or -9 does the same
     #[arg(short, long, default_value = "TERM")]
     signal: String,
 
@@ -94,6 +94,14 @@ fn row(job: &Job) -> [String; 7] {
     let command = format!("{:.60}", printable(&command.unwrap_or_default()));
     let pid = job.pid.map_or_else(|| "-".to_owned(), |pid| pid.to_string());
     [printable(&job.id), pid, status, time, cpu, memory, command]
+}
+
+/// Makes an option of `-9` or `-KILL`.
+pub fn spell_out_signal(word: &mut std::ffi::OsString) {
+    let name = word.to_str().and_then(|word| word.strip_prefix('-'));
+    if let Some(name) = name.filter(|name| rpcd::signal_number(name).is_some()) {
+        *word = format!("--signal={name}").into();
+    }
 }
 
 impl Kill {

@@ -287,3 +287,22 @@ eachBackend((backend) => {
     await resumed.return();
   });
 });
+
+test("a write that would not do what was meant is refused", async (t) => {
+  const { daemon, problem, ok } = await start(t, { seed: "echo whole > f" });
+  assert.equal(await problem("PUT /files/f", "le", { "content-range": "bytes 3-4/5" }), "400 invalid_request");
+  assert.equal(await problem("PUT /files/new/", "x"), "400 invalid_request");
+  assert.equal(await verbatim(daemon, "PUT", "/api/files/nope/../f"), 400);
+  await ok("PUT /files/dir/?kind=dir");
+  assert.equal(await daemon.sh("ls -F; cat f"), "dir/\nf\nwhole\n");
+});
+
+test("events past the exit tell an EventSource to stop", async (t) => {
+  const { ok, problem } = await start(t);
+  const events = await Array.fromAsync(sentEvents(await ok("POST /jobs?follow=events", { id: "j", source: "echo" })));
+  const statuses = events.map(
+    async ({ id }) => (await ok("GET /jobs/j/events", undefined, { "last-event-id": id })).status,
+  );
+  assert.deepEqual(await Promise.all(statuses), [200, 204]);
+  assert.equal(await problem("POST /jobs/j/stdin", Buffer.alloc(20 * MIB)), "409 job_ended");
+});

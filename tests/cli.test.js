@@ -36,6 +36,7 @@ describe("exec", () => {
       ["RPC_CLIENT_SECRET=wrong computerd exec true", 125, /has another secret/],
       ["RPC_CLIENT_SECRET= computerd exec -d true", 125, /wants its secret/],
       ["computerd exec --cpu-weight 0 true", 125, /weight/i],
+      ["computerd exec --no-such-option true", 125, /--no-such-option/],
       ["computerd attach nobody", 125, /nobody: no such job/],
     ]) {
       const result = await attempt(source);
@@ -50,10 +51,63 @@ describe("exec", () => {
     assert.equal(await local(`printf 's3cret\\r\\n' > secret; ${settings} computerd exec echo hi`), "hi\n");
     const waiting = attempt("computerd exec --id lost sleep 600");
     await until("the job", () => local("computerd ps | grep lost"));
-    await daemon.killWorker("rpcd");
+    await daemon.crash();
     const { code, stderr } = await waiting;
     assert.equal(code, 125);
     assert.match(stderr, /^computerd: /);
+  });
+
+  test("exec and attach ride out rpcd's crashes, with no output lost or repeated", async (t) => {
+    const { daemon, attempt, local } = await start(t);
+    const wait = (n) => `echo ${n}; until [ -e go${n} ]; do sleep .02; done`;
+    const input = "echo early; until [ -e more ]; do sleep .02; done; echo late";
+    const source = `read x; echo $x; ${wait(1)}; ${wait(2)}; echo 3; cat; exit 3`;
+    const clients = [attempt(`(${input}) | computerd exec --id job sh -c '${source}' > exec`)];
+    await until("the job", () => local("grep 1 exec"));
+    clients.push(attempt("computerd attach -n job > attach"));
+    for (const n of [1, 2]) {
+      await until("the output", () => local(`grep ${n} exec; grep ${n} attach`));
+      await daemon.killWorker("rpcd");
+      await daemon.sh(`touch go${n}`);
+    }
+    await until("a new connection", () => local("grep 3 exec"));
+    await local("touch more");
+    for (const result of await Promise.all(clients)) assert.deepEqual(result, { code: 3, stdout: "", stderr: "" });
+    assert.equal(await local("cat exec attach"), "early\n1\n2\n3\nlate\n".repeat(2));
+  });
+
+  test("input that a crash may have lost fails the command", async (t) => {
+    const { daemon, attempt, local } = await start(t);
+    const client = attempt(
+      "computerd exec --id job sh -c 'head -c1 > /dev/null; echo ready; sleep 600' < /dev/zero > out",
+    );
+    await until("the job", () => local("grep ready out"));
+    await daemon.killWorker("rpcd");
+    assert.partialDeepStrictEqual(await client, {
+      code: 125,
+      stderr: "computerd: job job: lost the daemon while input was on its way\n",
+    });
+    await until("its end", () => local("computerd ps -a | grep SIGTERM"));
+  });
+
+  test("a slow reader gets everything, whatever is typed meanwhile", async (t) => {
+    const { local } = await start(t);
+    const source = "(sleep 7; echo k) | computerd exec -- head -c 1500000 /dev/zero | (sleep 9; wc -c)";
+    assert.equal(await local(source), "1500000\n");
+  });
+
+  test("input ends on a terminal even in mid-line, and is left alone with -n", async (t) => {
+    const { local } = await start(t);
+    assert.equal(await local("printf abc | computerd exec -t -- cat"), "abcabc");
+    assert.equal(await local("echo mine | { computerd exec -n cat; sed s/m/f/; }"), "fine\n");
+  });
+
+  test("a signal that it was told to ignore is not passed on", async (t) => {
+    const { local } = await start(t);
+    const command = "sh -c 'trap \"exit 7\" USR2; echo ready; while :; do sleep .02; done'";
+    const source = `nohup computerd exec ${command} > out & until grep -q ready out; do sleep .02; done
+      kill -HUP $!; kill -USR2 $!; wait $! || echo $?`;
+    assert.equal(await local(source), "7\n");
   });
 
   test("passes on signals, even behind input that the command does not read", async (t) => {
@@ -71,6 +125,8 @@ describe("exec", () => {
     const { local } = await start(t);
     assert.equal(await local("computerd exec --id yes yes | head -n1"), "y\n");
     await until("its end", () => local("computerd ps -a | grep 'yes.*SIGPIPE'"));
+    await local(`computerd exec --id deaf sh -c 'trap "" PIPE; exec yes' | head -n1`);
+    await until("its end", () => local("computerd ps -a | grep 'deaf.*SIGTERM'"));
   });
 });
 
@@ -96,6 +152,24 @@ test("a detached job is listed, attached to and killed", async (t) => {
     jobs.map(({ exit }) => exit.code),
     [4, 130],
   );
+});
+
+test("attaching with no input leaves the job's input open", async (t) => {
+  const { attempt, local } = await start(t);
+  for (const flag of ["-t", "-i"]) {
+    await local(`computerd exec -d ${flag} --id job sh -c 'read x; exit $x'`);
+    await attempt("timeout -s KILL 1 computerd attach job < /dev/null");
+    assert.equal((await attempt("echo 6 | computerd attach job")).code, 6, flag);
+  }
+});
+
+test("kill takes a signal as kill(1) does", async (t) => {
+  const { attempt, local } = await start(t);
+  for (const signal of ["-9", "-KILL", "-s 9", "-sigkill"]) {
+    const source = `computerd exec -d --id job sleep 600; computerd kill ${signal} job`;
+    await local(source);
+    assert.equal((await attempt("computerd attach job")).code, 137, signal);
+  }
 });
 
 describe("cp", () => {
@@ -133,6 +207,46 @@ describe("cp", () => {
       assert.equal(code, 1, args);
       assert.match(stderr, cause);
     }
+  });
+
+  test("several sources go into a directory", async (t) => {
+    const { local, attempt } = await start(t);
+    await local("mkdir d out; echo 1 > a; echo 2 > d/a; computerd cp a d :; computerd cp :a :d out");
+    assert.equal(await local("cat out/a out/d/a"), "1\n2\n");
+    assert.match((await attempt("computerd cp a d :a")).stderr, /a: no such directory/);
+    assert.match((await attempt("computerd cp a d/a :")).stderr, /both become a/);
+  });
+
+  test("a symlink named as the destination is never replaced", async (t) => {
+    const { daemon, local, attempt } = await start(t, { seed: "mkdir rel; ln -s rel current; echo new > f" });
+    for (const to of ["current", "current/"]) {
+      assert.equal((await attempt(`echo x > x; computerd cp x :${to}`)).code, 1);
+    }
+    assert.match((await attempt("computerd cp x :current")).stderr, /symlink to rel/);
+    assert.equal(await daemon.sh("readlink current"), "rel\n");
+    await local("ln -s /proc/self/fd/1 out; ln -s x link; ln -s nowhere dangling");
+    assert.equal(await local("computerd cp :f out | cat; computerd cp :f out > got; cat got"), "new\nnew\n");
+    assert.equal(await local("computerd cp :f link; cat x; readlink link"), "new\nx\n");
+    assert.match((await attempt("computerd cp :f dangling")).stderr, /cannot follow dangling/);
+  });
+
+  test("what is not UTF-8 is reported, and the rest is copied", async (t) => {
+    const make = (dir) =>
+      `mkdir ${dir}; touch ${dir}/ok "${dir}/$(printf '\\351')"; ln -s "$(printf '\\351')" ${dir}/link`;
+    const { daemon, local, attempt } = await start(t, { seed: make("theirs") });
+    await local(make("ours"));
+    for (const paths of ["ours :", ":theirs ."]) {
+      const { code, stderr } = await attempt(`computerd cp ${paths}`);
+      assert.match(`${code} ${stderr}`, /^1 computerd: skipped 2 in .*UTF-8/);
+    }
+    assert.deepEqual([await daemon.sh("ls ours"), await local("ls theirs")], ["ok\n", "ok\n"]);
+  });
+
+  test("an interrupted download leaves nothing", async (t) => {
+    const { local } = await start(t, { seed: "truncate -s 2G big" });
+    const source = `computerd cp :big . & until ls -A | grep -q computerd-; do sleep .01; done
+      kill $!; wait $! || echo $?; ls -A`;
+    assert.equal(await local(source), "143\n");
   });
 
   test("a download follows no local symlink and sets no set-id bit", async (t) => {
@@ -190,6 +304,15 @@ describe("in tmux", needs("tmux", "nano"), () => {
     await type("until [ \"$(stty size)\" = '25 80' ]; do sleep .05; done; echo kept: $kept; exit 5");
     await shows(/^kept: yes\nended with 5\nlocal>/m);
     await local("cmp before after");
+  });
+
+  test("a command in the background is not stopped, and reads once it is in front", async (t) => {
+    const { shows, type } = await startTerminal(t);
+    await type("computerd exec sh -c 'sleep .5; echo behind; read x; echo got $x' &");
+    await shows(/behind$/m);
+    await type("fg");
+    await type("this");
+    await shows(/^got this$/m);
   });
 
   test("an editor, left and taken up again", async (t) => {

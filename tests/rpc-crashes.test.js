@@ -1,12 +1,15 @@
 // What a client sees when a worker dies under its calls.
 
 import assert from "node:assert/strict";
+import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { get } from "node:http";
 import { test } from "node:test";
+import { openSocket } from "./support/client.ts";
 import { Host } from "./support/host.ts";
-import { connect, outputOf, startDaemon, within } from "./support/index.ts";
-import { readPack, streamOf } from "./support/wire.ts";
+import { connect, defer, outputOf, startDaemon, until, within } from "./support/index.ts";
+import { sha256 } from "./support/tree.ts";
+import { CHUNK_BYTES, compress, hex, objectsOf, packRecords, readPack, slices, streamOf } from "./support/wire.ts";
 import { manyFiles } from "./support/workspaces.ts";
 
 /** Reads `count` items, runs `interruption`, and reads the rest. */
@@ -62,17 +65,86 @@ test("mountd: objects and packs go on from where they were", async (t) => {
   );
 });
 
-test("mountd: a small push is sent again, and a large one is rejected", async (t) => {
+test("mountd: a push's entries are sent again", async (t) => {
   const daemon = await startDaemon(t);
   const { sync } = await connect(t, daemon);
-  const push = (count) => {
-    const entries = Array.from({ length: count }, (_, i) => {
-      return { kind: "symlink", rev: i + 1, path: daemon.path(`${count}/${i}`), target: "t".repeat(2000), mtime: 1 };
-    });
-    const changes = streamOf(interrupted(entries, count - 1, () => daemon.killWorker("mountd")));
-    return sync.push({ senderRev: count, changes });
-  };
-  await assert.rejects(async () => push(5000), /mountd stopped during the call/);
-  assert.equal((await push(1000)).applied, 1000);
-  assert.equal(await daemon.sh("ls; ls 1000 | wc -l"), "1000\n1000\n");
+  const entries = Array.from({ length: 3000 }, (_, i) => {
+    return { kind: "symlink", rev: i + 1, path: daemon.path(`d/${i}`), target: "t".repeat(2000), mtime: 1 };
+  });
+  const changes = streamOf(interrupted(entries, 2999, () => daemon.killWorker("mountd")));
+  assert.equal((await sync.push({ senderRev: 3000, changes })).applied, 3000);
+  assert.equal(await daemon.sh("ls d | wc -l"), "3000\n");
 });
+
+/** A file of 16 MiB. */
+function largeFile(daemon) {
+  const content = randomBytes(32 * CHUNK_BYTES);
+  const objects = objectsOf(content);
+  const chunks = objects.map(({ hash }) => ({ hash, size: CHUNK_BYTES }));
+  const entry = { kind: "file", rev: 1, path: daemon.path("big"), mode: 0o644, mtime: 1, size: content.length, chunks };
+  return { objects, entry, sum: `${hex(sha256(content))}  big\n` };
+}
+
+test("mountd: a large push survives, as objects or as a pack", async (t) => {
+  for (const asPack of [false, true]) {
+    const daemon = await startDaemon(t);
+    const { sync } = await connect(t, daemon);
+    const { objects, entry, sum } = largeFile(daemon);
+    const crashing = (items) => streamOf(interrupted(items, 28, () => daemon.killWorker("mountd")));
+    if (asPack) {
+      const pack = compress(packRecords("g", [entry], objects));
+      await sync.applyChangePack({ generation: "g", stream: crashing(slices(pack, CHUNK_BYTES)) });
+    } else {
+      await sync.pushObjects(crashing(objects));
+      await sync.push({ senderRev: 1, changes: streamOf([entry]) });
+    }
+    assert.equal(await daemon.sh("sha256sum big"), sum);
+    await until("the release", async () => (await daemon.stats()).held_chunks === 0);
+  }
+});
+
+test("the parts of an upload that fails are let go", async (t) => {
+  const daemon = await startDaemon(t);
+  const { sync } = await connect(t, daemon);
+  const { objects, entry } = largeFile(daemon);
+  const pack = compress(packRecords("g", [entry], objects, { digest: "0" }));
+  for (const upload of [
+    () => sync.applyChangePack({ generation: "g", stream: streamOf(slices(pack, CHUNK_BYTES)) }),
+    () => sync.pushObjects(streamOf([...objects, { ...objects[0], bytes: Buffer.from("other") }])),
+  ]) {
+    await assert.rejects(async () => upload(), /digest|do not match/);
+    await until("the release", async () => (await daemon.stats()).held_chunks === 0);
+  }
+});
+
+for (const [how, leave] of Object.entries({
+  "rpcd crashed": (daemon) => daemon.killWorker("rpcd"),
+  "its socket closed": (_, socket) => socket.terminate(),
+  "its socket went silent": (_, socket) => {
+    socket.pause();
+    socket.emit("close", 1006, Buffer.alloc(0));
+  },
+})) {
+  test(`a host that reconnects after ${how} does not get its own pushes back`, async (t) => {
+    const daemon = await startDaemon(t);
+    const sockets = [];
+    const host = new Host(t, daemon, async () => {
+      const socket = await openSocket(daemon);
+      const terminate = socket.terminate.bind(socket);
+      defer(t, terminate);
+      // Like a proxy that passes on no close.
+      sockets.push(Object.assign(socket, { close() {}, terminate: () => socket.isPaused || terminate() }));
+      return socket;
+    });
+    await host.sh("echo a > a");
+    await host.write("f", "old");
+    await host.write("g", "old");
+    await host.push();
+    await Promise.all([once(sockets[0], "close"), leave(daemon, sockets[0])]);
+    await host.write("f", "new");
+    await host.remove("g");
+    await host.pull();
+    assert.equal(await host.sh("ls; cat f"), "a\nf\nnew");
+    assert.equal(sockets.length, 2);
+  });
+}

@@ -161,3 +161,14 @@ test("disposeExec kills and forgets", async (t) => {
   for (const id of ["x", "nope"]) await shell.disposeExec({ id });
   await refusal(shell.getExec({ id: "x" }), "ENOENT", "no exec record for id x");
 });
+
+test("calls on one id take effect in the order they were sent", async (t) => {
+  const { shell } = await start(t);
+  const id = "one";
+  for (let round = 0; round < 20; round++) {
+    const calls = [shell.disposeExec({ id }), shell.exec({ id, source: "exec sleep 600" })];
+    calls.push(shell.killExec({ id, signal: "SIGKILL" }));
+    const [, { events }] = await Promise.all(calls);
+    assert.equal((await outputOf(events)).code, 137);
+  }
+});

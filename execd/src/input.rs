@@ -25,6 +25,7 @@ pub struct Input {
     /// Non-blocking.
     sink: Option<OwnedFd>,
     is_terminal: bool,
+    last_byte: Option<u8>,
     state: StdinState,
     waiting: VecDeque<Write>,
 }
@@ -37,7 +38,7 @@ impl Input {
             Stdin::Bytes(data) => (StdinState::Absent, [Write { data, caller: None }].into()),
             Stdin::Pipe | Stdin::Terminal(_) => (StdinState::Open, VecDeque::new()),
         };
-        Self { sink, is_terminal, state, waiting }
+        Self { sink, is_terminal, last_byte: None, state, waiting }
     }
 
     pub fn state(&self) -> StdinState {
@@ -59,7 +60,10 @@ impl Input {
             _ if self.waiting.len() >= MAX_WAITING_WRITES || waiting_bytes >= MAX_WAITING_BYTES => {
                 Error::Failed("the job is not reading, and too many writes are waiting".into())
             }
-            _ => return self.waiting.push_back(Write { data, caller: Some(caller) }),
+            _ => {
+                self.last_byte = data.last().copied().or(self.last_byte);
+                return self.waiting.push_back(Write { data, caller: Some(caller) });
+            }
         };
         refuse(&caller, error);
     }
@@ -69,7 +73,11 @@ impl Input {
             (StdinState::Absent, _) => return Err(Error::NoStdin),
             (_, Some(terminal)) if self.is_terminal => {
                 let settings = termios::tcgetattr(terminal).map_err(failed)?;
-                let data = vec![settings.special_codes[SpecialCodeIndex::VEOF]].into();
+                let end = settings.special_codes[SpecialCodeIndex::VEOF];
+                // After an unfinished line, the first only hands that line over.
+                let mid_line =
+                    self.last_byte.take().is_some_and(|byte| ![b'\n', b'\r', end].contains(&byte));
+                let data = vec![end; 1 + usize::from(mid_line)].into();
                 self.waiting.push_back(Write { data, caller: None });
             }
             _ => self.state = StdinState::Closed,

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::codec::Fd;
+
 /// Files are cut into chunks of this size; only the last is shorter.
 pub const CHUNK_BYTES: usize = 512 * 1024;
 
@@ -33,19 +35,22 @@ pub enum Request {
     FetchObjects { session: SessionId, hashes: Vec<Hash> },
     /// Answer: `Reply<Option<Entry>>`.
     ReadEntry { path: String },
-    /// The session's socket has closed. No answer.
+    /// No push will name these uploaded objects. Answer: `Reply<()>`.
+    ReleaseObjects { session: SessionId, hashes: Vec<Hash> },
+    /// The session's socket has closed. Answer: `Reply<()>`.
     EndSession { session: SessionId },
     /// Answer: `Reply<Stats>`.
     Stats,
     /// Answer: `Reply<Checkpoint>`.
     Checkpoint,
-    /// Answer: `Reply<FileInfo>`, then, for a file, `Reply<Body>`s up to an `End` or an error.
+    /// Answer: `Reply<(FileInfo, Option<Fd>)>`, with a socket if there are bytes to read from it.
+    /// Bytes cross bare, which spares copies, and the caller gets no hold on the file itself.
     /// Here and below, `path` is relative to the workspace. `range` is cut to the file's size.
     ReadFile { path: String, range: ByteRange },
-    /// Answer: `Reply<Vec<FileInfo>>`s, sorted by name, up to an empty one or an error.
+    /// Answer: `Reply<Listed>`s, sorted by name, up to an `End` or an error.
     ListDirectory { path: String },
-    /// Creates or replaces a node in one step, and makes its parents. For a file the caller sends
-    /// [`Body`]s up to an `End`; closing earlier changes nothing. Answer: `Reply<FileInfo>`.
+    /// Creates or replaces a node in one step, and makes its parents. For a file the caller closes
+    /// `content` and then sends [`Whole`]; without that nothing changes. Answer: `Reply<FileInfo>`.
     Write { path: String, node: NewNode, mode: Option<u32>, mtime_ms: Option<i64> },
     /// Answer: `Reply<()>`.
     Remove { path: String, recursive: bool },
@@ -218,16 +223,27 @@ pub enum ByteRange {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Body {
-    Data(Bytes),
-    End,
+pub struct Whole;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Listed {
+    Entries(Vec<FileInfo>),
+    /// With how many were left out, since a name or a target is not UTF-8.
+    End {
+        omitted: u64,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum NewNode {
-    File,
+    /// `content` is a socket.
+    File {
+        content: Fd,
+    },
     Dir,
-    Symlink { target: String },
+    Symlink {
+        target: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

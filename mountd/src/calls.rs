@@ -95,7 +95,12 @@ fn answer(workspace: &Workspace, call: &mut Channel) -> Result<()> {
         Request::EndSession { session } => {
             workspace.sessions.end(session);
             workspace.files.holds.release_session(session);
-            Ok(())
+            reply(call, ())
+        }
+        Request::ReleaseObjects { session, hashes } => {
+            let hashes: std::collections::HashSet<_> = hashes.into_iter().collect();
+            workspace.files.holds.release(session, |hash, _| hashes.contains(hash));
+            reply(call, ())
         }
         Request::Stats => reply(call, workspace.stats()?),
         Request::Checkpoint => reply(call, workspace.checkpoint()?),

@@ -2,16 +2,19 @@
 //! To sync these are local changes, like a command's.
 
 use std::ops::ControlFlow;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ipc::Channel;
+use ipc::codec::Fd;
 use ipc::workspace::{
-    Body, ByteRange, ChangedPath, Changes, ErrorKind, FileInfo, FileKind, NewNode, Reply,
+    ByteRange, ChangedPath, Changes, ErrorKind, FileInfo, FileKind, Listed, NewNode, Reply, Whole,
 };
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::FileType;
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
 use crate::changes::Mark;
 use crate::editor::{Dir, Editor, PARENT_MODE, Policy};
@@ -20,7 +23,7 @@ use crate::tree::{Handle, KEEP_TIME, Stat, present, time_from_ms};
 use crate::workspace::{Files, Workspace};
 use crate::{path, refusal, unique_name};
 
-const BODY_BYTES: u64 = 256 * 1024;
+const PIECE_BYTES: usize = 1 << 20;
 const BATCH: usize = 1024;
 
 /// Checks a path from the API, and returns it in its plain form.
@@ -51,35 +54,53 @@ fn describe(dir: &Handle, name: &str, stat: &Stat) -> Result<FileInfo> {
     })
 }
 
+/// Moves all that comes from a socket into a file, with one copy.
+fn pour(socket: &Fd, file: &Handle) -> rustix::io::Result<()> {
+    let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC)?;
+    // A user's quota for pipes may be used up, and a small one works too.
+    fcntl_setpipe_size(&inlet, PIECE_BYTES).ok();
+    let flags = SpliceFlags::empty();
+    loop {
+        let mut left = retry_on_intr(|| splice(socket, None, &inlet, None, PIECE_BYTES, flags))?;
+        if left == 0 {
+            return Ok(());
+        }
+        while left > 0 {
+            left -= retry_on_intr(|| splice(&outlet, None, file, None, left, flags))?;
+        }
+    }
+}
+
 impl Workspace {
     pub fn read_file(&self, path: &str, range: ByteRange, call: &Channel) -> Result<()> {
         let (parent, name) = path::split(path);
         let dir = self.open_as_user(parent)?;
         let stat = dir.stat_child(name)?;
         if !stat.is_file() {
-            return Ok(call.send(&Reply::Ok(describe(&dir, name, &stat)?))?);
+            return Ok(call.send(&Reply::Ok((describe(&dir, name, &stat)?, None::<Fd>)))?);
         }
         let (file, stat) = dir.open_file(name)?;
         if !stat.readable_by(&self.files.user) {
             return Err(Errno::ACCESS.into());
         }
-        call.send(&Reply::Ok(describe(&dir, name, &stat)?))?;
         let (mut offset, end) = match range {
             ByteRange::Span { start, length } => {
                 (start, start.saturating_add(length).min(stat.size))
             }
             ByteRange::Last(length) => (stat.size.saturating_sub(length), stat.size),
         };
+        let sockets = (offset < end).then(UnixStream::pair).transpose()?;
+        let (near, far) = sockets.unzip();
+        call.send(&Reply::Ok((describe(&dir, name, &stat)?, far.map(Fd::new))))?;
+        let Some(near) = near else { return Ok(()) };
+        rustix::net::sockopt::set_socket_send_buffer_size(&near, PIECE_BYTES)?;
         while offset < end {
-            let mut bytes = vec![0; BODY_BYTES.min(end - offset) as usize];
-            anyhow::ensure!(
-                file.read_at(&mut bytes, offset)? == bytes.len(),
-                "it shrank while it was being read"
-            );
-            offset += bytes.len() as u64;
-            call.send(&Reply::Ok(Body::Data(bytes.into())))?;
+            let count = (end - offset).min(PIECE_BYTES as u64) as usize;
+            let sent =
+                retry_on_intr(|| rustix::fs::sendfile(&near, &file, Some(&mut offset), count))?;
+            anyhow::ensure!(sent > 0, "it shrank while it was being read");
         }
-        Ok(call.send(&Reply::Ok(Body::End))?)
+        Ok(())
     }
 
     pub fn list_directory(&self, path: &str, call: &Channel) -> Result<()> {
@@ -89,22 +110,31 @@ impl Workspace {
         }
         let mut names = dir.list()?;
         names.sort_unstable();
-        let mut batch = Vec::new();
-        for name in names.iter().filter_map(|name| std::str::from_utf8(name).ok()) {
+        let (mut batch, mut omitted) = (Vec::new(), 0);
+        for name in &names {
+            let Ok(name) = str::from_utf8(name) else {
+                omitted += 1;
+                continue;
+            };
             // One that goes meanwhile is left out.
             if let Some(stat) = present(dir.stat_child(name))?
                 .filter(|_| !(path.is_empty() && staging::is_hidden(name)))
             {
-                batch.extend(describe(&dir, name, &stat).ok());
+                let is_link = stat.kind == FileType::Symlink;
+                if is_link && dir.read_link(name).is_ok_and(|to| str::from_utf8(&to).is_err()) {
+                    omitted += 1;
+                } else {
+                    batch.extend(describe(&dir, name, &stat).ok());
+                }
             }
             if batch.len() == BATCH {
-                call.send(&Reply::Ok(std::mem::take(&mut batch)))?;
+                call.send(&Reply::Ok(Listed::Entries(std::mem::take(&mut batch))))?;
             }
         }
         if !batch.is_empty() {
-            call.send(&Reply::Ok(batch))?;
+            call.send(&Reply::Ok(Listed::Entries(batch)))?;
         }
-        Ok(call.send(&Reply::Ok(Vec::<FileInfo>::new()))?)
+        Ok(call.send(&Reply::Ok(Listed::End { omitted }))?)
     }
 
     /// What is at `path`, if the workspace user could put something there.
@@ -144,13 +174,10 @@ impl Workspace {
         self.wait_until_serving()?;
         let batch = self.staging.batch(unique_name())?;
         match node {
-            NewNode::File => {
+            NewNode::File { content } => {
                 let file = batch.create_file(0)?;
-                let mut offset = 0;
-                while let Body::Data(bytes) = call.recv()? {
-                    file.write_all_at(&bytes, offset)?;
-                    offset += bytes.len() as u64;
-                }
+                pour(content, &file)?;
+                call.recv::<Whole>()?;
                 let kept_mode =
                     existing.filter(Stat::is_file).map_or(0o644, |stat| stat.mode & 0o777);
                 hand_over(&file, &self.files.user, Some(mode.unwrap_or(kept_mode)), mtime_ms)?;

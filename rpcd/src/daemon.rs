@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, oneshot};
 
 use crate::jobs::Jobs;
+use crate::rpc::Roster;
 use crate::workspace::Workspace;
 
 pub struct Daemon {
@@ -20,6 +21,7 @@ pub struct Daemon {
     pub fresh_index: OnceCell<bool>,
     /// Dropping it closes the connection that the last `/connect` made.
     pub dialled: Mutex<Option<oneshot::Sender<()>>>,
+    pub roster: Roster,
     pub counters: Counters,
 }
 
@@ -33,6 +35,7 @@ impl Daemon {
             status: Mutex::default(),
             fresh_index: OnceCell::new(),
             dialled: Mutex::default(),
+            roster: Roster::default(),
             counters: Counters::default(),
         })
     }

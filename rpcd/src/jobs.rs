@@ -96,8 +96,11 @@ pub fn timeout(milliseconds: f64) -> Option<Duration> {
     (milliseconds > 0.0 && milliseconds < 1e12).then(|| Duration::from_secs_f64(milliseconds / 1e3))
 }
 
-/// Takes `SIGTERM`, `TERM` or `term`.
+/// Takes `SIGTERM`, `TERM`, `term` or `15`.
 pub fn signal_number(name: &str) -> Option<i32> {
+    if let Ok(number) = name.parse() {
+        return (1..=nix::libc::SIGRTMAX()).contains(&number).then_some(number);
+    }
     let name = name.to_ascii_uppercase();
     let name = format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name));
     name.parse::<nix::sys::signal::Signal>().ok().map(|signal| signal as i32)

@@ -22,6 +22,7 @@ use ipc::link::Dialer;
 
 use crate::daemon::Daemon;
 pub use crate::http::dial;
+pub use crate::jobs::signal_number;
 
 /// Serves until the supervisor says stop. The process is already confined.
 pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {

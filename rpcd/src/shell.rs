@@ -10,6 +10,7 @@ use crate::rpc::Peer;
 const DEFAULT_TIMEOUT_MS: f64 = 320_000.0;
 
 pub async fn exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
+    peer.check_streams()?;
     let id: Option<String> = options.take("id")?;
     let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
     let timeout_ms = options.take::<Option<f64>>("timeoutMs")?.unwrap_or(DEFAULT_TIMEOUT_MS);
@@ -32,6 +33,7 @@ pub async fn exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
 
 pub async fn get_exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     let id: String = options.take("id")?;
+    peer.check_streams()?;
     let from = match options.take("after")? {
         Value::String(word) if word == "tail" => Position::Tail,
         after => Position::After(Option::named("after", after)?.unwrap_or(0)),

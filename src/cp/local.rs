@@ -8,12 +8,15 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail};
 use http_body_util::BodyExt;
 use indicatif::ProgressBar;
-use rpcd::api::{FileInfo, FileKind};
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
+use rpcd::api::{FileInfo, FileKind, Listing};
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, ResolveFlags, Timespec, Timestamps, openat2, utimensat,
+};
 
 use super::remote::Remote;
-use super::{Plan, Side, Step, join};
+use super::{Place, Plan, Side, Step, join};
 use crate::client::printable;
+use crate::signals::{Signal, Signals};
 
 pub struct Local;
 
@@ -21,18 +24,42 @@ impl Side for Local {
     async fn stat(&self, path: &str) -> anyhow::Result<Option<FileInfo>> {
         match fs::symlink_metadata(path) {
             Ok(metadata) => describe(path, String::new(), &metadata).map(Some),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                ) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error).with_context(|| path.to_owned()),
         }
     }
 
-    async fn list(&self, path: &str) -> anyhow::Result<Vec<FileInfo>> {
-        let entry = |entry: io::Result<fs::DirEntry>| {
+    async fn list(&self, path: &str) -> anyhow::Result<Listing> {
+        let mut listing = Listing { entries: Vec::new(), omitted: 0 };
+        for entry in fs::read_dir(path)? {
             let entry = entry?;
-            let name = utf8(entry.file_name())?;
-            describe(&join(path, &name), name, &entry.metadata()?)
-        };
-        fs::read_dir(path)?.map(entry).collect()
+            let metadata = entry.metadata()?;
+            match utf8(entry.file_name())
+                .and_then(|name| describe(&join(path, &name), name, &metadata))
+            {
+                Ok(info) => listing.entries.push(info),
+                Err(error) if error.is::<io::Error>() => return Err(error),
+                Err(_) => listing.omitted += 1,
+            }
+        }
+        Ok(listing)
+    }
+
+    fn follow(&self, path: &str, _: &FileInfo) -> anyhow::Result<Place> {
+        let target = fs::metadata(path).with_context(|| format!("cannot follow {path}"))?;
+        // A link such as /dev/stdout means an open file, whatever name that has.
+        let by_name = openat2(CWD, path, OFlags::PATH, Mode::empty(), ResolveFlags::NO_MAGICLINKS);
+        if !target.is_file() || by_name.is_err() {
+            return Ok(Place::Stream);
+        }
+        utf8(fs::canonicalize(path)?.into()).map(Place::Path)
     }
 }
 
@@ -53,7 +80,21 @@ fn utf8(name: std::ffi::OsString) -> anyhow::Result<String> {
     name.into_string().map_err(|name| anyhow!("{name:?} is not UTF-8, so it cannot be sent"))
 }
 
-pub async fn download(remote: &Remote, plan: Plan) -> anyhow::Result<()> {
+pub async fn download(remote: &Remote, plan: &Plan) -> anyhow::Result<()> {
+    if let (true, [step]) = (plan.is_stream, &plan.steps[..]) {
+        let stream = fs::File::create(&step.to).with_context(|| step.to.clone())?;
+        return fill(remote, step, stream, &plan.progress).await;
+    }
+    let mut signals = Signals::catch(&[Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])?;
+    // Giving up removes the unfinished file.
+    let signal = tokio::select! {
+    created = create_all(remote, plan) => return created,
+    signal = signals.next() => signal,
+    };
+    std::process::exit(128 + signal as i32)
+}
+
+async fn create_all(remote: &Remote, plan: &Plan) -> anyhow::Result<()> {
     for step in &plan.steps {
         create(remote, step, &plan.progress).await.with_context(|| printable(&step.to))?;
     }
@@ -84,18 +125,27 @@ async fn create(remote: &Remote, step: &Step, progress: &ProgressBar) -> anyhow:
         }
         _ => {
             let mut file = beside.tempfile_in(parent)?;
-            let mut answer = remote.read(&step.from).await?;
-            while let Some(frame) = answer.frame().await {
-                let bytes =
-                    frame.context("the download was cut short")?.into_data().unwrap_or_default();
-                file.write_all(&bytes)?;
-                progress.inc(bytes.len() as u64);
-            }
+            fill(remote, step, &mut file, progress).await?;
             file.into_temp_path()
         }
     };
     set_attributes(&temporary, &step.info)?;
     Ok(temporary.persist(path)?)
+}
+
+async fn fill(
+    remote: &Remote,
+    step: &Step,
+    mut file: impl Write,
+    progress: &ProgressBar,
+) -> anyhow::Result<()> {
+    let mut answer = remote.read(&step.from).await?;
+    while let Some(frame) = answer.frame().await {
+        let bytes = frame.context("the download was cut short")?.into_data().unwrap_or_default();
+        file.write_all(&bytes)?;
+        progress.inc(bytes.len() as u64);
+    }
+    Ok(())
 }
 
 /// Set-id bits from a sandbox are dropped.

@@ -10,10 +10,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rpcd::api::{Code, FileInfo, FileKind, Listing, Problem};
 use rpcd::dial::{Answer, Body};
 
-use super::{Plan, Side, Step};
+use super::{Place, Plan, Side, Step};
 use crate::client::{Client, printable, read_json};
 
-const PIECE_BYTES: u64 = 256 << 10;
+const PIECE_BYTES: u64 = 512 << 10;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 pub struct Remote(pub Client);
@@ -31,8 +31,17 @@ impl Side for Remote {
         }
     }
 
-    async fn list(&self, path: &str) -> anyhow::Result<Vec<FileInfo>> {
-        Ok(self.0.get::<Listing>(&url(path)).await?.entries)
+    async fn list(&self, path: &str) -> anyhow::Result<Listing> {
+        self.0.get(&url(path)).await
+    }
+
+    fn follow(&self, path: &str, found: &FileInfo) -> anyhow::Result<Place> {
+        match &found.target {
+            Some(target) => {
+                bail!("{path} is a symlink to {}; name that instead", printable(target))
+            }
+            None => bail!("{path} is a special file"),
+        }
     }
 }
 
@@ -57,7 +66,7 @@ impl Remote {
     }
 
     /// Children first: that makes their parents, whose own modes and times then stay as set.
-    pub async fn upload(&self, plan: Plan) -> anyhow::Result<()> {
+    pub async fn upload(&self, plan: &Plan) -> anyhow::Result<()> {
         for step in plan.steps.iter().rev() {
             self.write(step, &plan.progress).await.with_context(|| printable(&step.from))?;
         }

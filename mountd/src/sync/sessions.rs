@@ -18,40 +18,48 @@ struct Session {
 }
 
 #[derive(Default)]
-pub struct Sessions(Mutex<HashMap<SessionId, Session>>);
+pub struct Sessions {
+    open: Mutex<HashMap<SessionId, Session>>,
+    /// The latest, which a call that was abandoned on its way here must not open again.
+    ended: Mutex<Vec<u64>>,
+}
 
 impl Sessions {
     pub fn open(&self, session: SessionId) {
-        self.0.lock().entry(session).or_default();
+        let ended = self.ended.lock();
+        if !ended.contains(&session.0) {
+            self.open.lock().entry(session).or_default();
+        }
     }
 
     pub fn end(&self, session: SessionId) {
-        self.0.lock().remove(&session);
+        remember(&mut self.ended.lock(), session.0);
+        self.open.lock().remove(&session);
     }
 
     pub fn end_all(&self) {
-        self.0.lock().clear();
+        self.open.lock().clear();
     }
 
     pub fn note_delivered(&self, session: SessionId, rev: u64) {
-        if let Some(session) = self.0.lock().get_mut(&session) {
+        if let Some(session) = self.open.lock().get_mut(&session) {
             session.delivered_rev = rev;
         }
     }
 
     pub fn note_missed_chunk(&self, session: SessionId) {
-        if let Some(session) = self.0.lock().get_mut(&session) {
+        if let Some(session) = self.open.lock().get_mut(&session) {
             session.missed_a_chunk = true;
         }
     }
 
     pub fn delivered_rev(&self) -> u64 {
-        self.0.lock().values().map(|session| session.delivered_rev).max().unwrap_or(0)
+        self.open.lock().values().map(|session| session.delivered_rev).max().unwrap_or(0)
     }
 
     /// A host that pushes has finished with the window that it read before.
     pub fn note_push(&self, session: SessionId, ledger: &mut Ledger) {
-        let last = self.0.lock().get_mut(&session).map(std::mem::take).unwrap_or_default();
+        let last = self.open.lock().get_mut(&session).map(std::mem::take).unwrap_or_default();
         if !last.missed_a_chunk {
             ledger.delivered_rev = ledger.delivered_rev.max(last.delivered_rev);
         }
@@ -62,7 +70,7 @@ impl Sessions {
 
     /// Afterwards `ledger.host_sessions` are those whose pushes this fetch must not bring back.
     pub fn note_fetch(&self, session: SessionId, after: u64, through: u64, ledger: &mut Ledger) {
-        let mut open = self.0.lock();
+        let mut open = self.open.lock();
         open.entry(session).and_modify(|state| *state = Session::default());
         let is_closed = |other: &u64| !open.contains_key(&SessionId(*other));
         let closed_pushers: Vec<_> =

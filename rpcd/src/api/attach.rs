@@ -10,15 +10,27 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::jobs::{JobId, JobPath, feed, launch, order, signal_request};
-use super::output::{After, follow};
+use super::output::follow;
 use super::{Checked, Code, Exit, Job, Problem, Result, Shared, Stream, TerminalSize, parse_json};
 use crate::daemon::Daemon;
 use crate::http::upgrade;
 use crate::jobs::Follower;
 use crate::rpc::{self, Socket};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct AttachQuery {
+    /// Resume after this seq. Default: from the oldest event in the log.
+    #[param(format = "uint64")]
+    after: Option<u64>,
+    /// The end of the socket closes a stdin that is not a terminal, as in `/api/exec`.
+    #[serde(default)]
+    close_stdin: bool,
+}
 
 /// A text message from the client.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -84,12 +96,7 @@ pub async fn exec(State(daemon): Shared, request: Request) -> Result<Response> {
             }
         };
         match async { launch(&daemon, started?).await }.await {
-            Ok(follower) => {
-                let (id, piped) = (follower.info.id.clone(), !follower.info.terminal);
-                if !relay(&daemon, socket, follower).await && piped {
-                    order(&daemon, jobs::Request::CloseStdin { id }).await.ok();
-                }
-            }
+            Ok(follower) => relay(&daemon, socket, follower, true).await,
             Err(problem) => {
                 rpc::close(socket, Some(Notice::Error(problem).message()), CloseCode::Normal, "")
                     .await;
@@ -103,17 +110,17 @@ pub async fn exec(State(daemon): Shared, request: Request) -> Result<Response> {
 /// A WebSocket. Binary messages to the daemon are stdin. Those from it are one byte (1 for stdout,
 /// 2 for stderr), the seq as 8 bytes, big-endian, and the output. Text messages to the daemon are
 /// `Control`s, and those from it are `Notice`s.
-#[utoipa::path(get, path = "/api/jobs/{id}/attach", params(JobPath, After), responses((status = 101, description = "A WebSocket")))]
+#[utoipa::path(get, path = "/api/jobs/{id}/attach", params(JobPath, AttachQuery), responses((status = 101, description = "A WebSocket")))]
 pub async fn attach(
     State(daemon): Shared,
     Checked(Path(JobPath { id })): JobId,
-    Checked(Query(query)): Checked<Query<After>>,
+    Checked(Query(query)): Checked<Query<AttachQuery>>,
     request: Request,
 ) -> Result<Response> {
     require_websocket(&request)?;
     let follower = follow(&daemon, id, query.after).await?;
-    Ok(upgrade::accept(request, |socket| async move {
-        relay(&daemon, socket, follower).await;
+    Ok(upgrade::accept(request, move |socket| async move {
+        relay(&daemon, socket, follower, query.close_stdin).await;
     }))
 }
 
@@ -122,8 +129,8 @@ fn require_websocket(request: &Request) -> Result<()> {
     wanted.then_some(()).ok_or_else(|| Problem::invalid("this route requires a websocket upgrade"))
 }
 
-/// Returns whether the job's events came to their end before the client left.
-async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower) -> bool {
+async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower, close_stdin: bool) {
+    let close_stdin = close_stdin && !follower.info.terminal;
     let (mut sink, mut messages) = socket.split();
     let (refusals, refused) = mpsc::channel(1);
     let id = follower.info.id.clone();
@@ -140,10 +147,13 @@ async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower) -> bool
         sent = send_output(&mut sink, follower, refused) => sent.is_ok(),
         () = input => false,
     };
-    if let Ok(socket) = sink.reunite(messages) {
-        tokio::spawn(rpc::close(socket, None, CloseCode::Normal, ""));
+    if close_stdin && !ended {
+        order(daemon, jobs::Request::CloseStdin { id }).await.ok();
     }
-    ended
+    if let Ok(socket) = sink.reunite(messages) {
+        // The client may be far from having read the output, as with a pager.
+        rpc::close_patiently(socket, None, CloseCode::Normal, "").await;
+    }
 }
 
 async fn obey(daemon: &Daemon, id: &str, message: Message) -> Result<()> {

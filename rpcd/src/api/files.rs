@@ -1,23 +1,28 @@
 //! Files, by their paths in the workspace. mountd checks the paths, and follows no symlink.
 
+use std::io;
+use std::os::unix::net::UnixStream;
+
 use axum::Json;
-use axum::body::{Body, Bytes};
+use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{Query, State};
 use axum::http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, RANGE};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, TryStreamExt, stream};
-use ipc::AsyncChannel;
-use ipc::workspace::{self, ByteRange, NewNode, Reply, Request};
-use serde::de::DeserializeOwned;
+use futures_util::{StreamExt, stream};
+use ipc::codec::Fd;
+use ipc::workspace::{self, ByteRange, Listed, NewNode, Reply, Request, Whole};
+use nix::sys::socket::{setsockopt, sockopt};
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{Binary, Checked, Code, INERT_BYTES, Problem, Result, Shared};
+use super::{Binary, Checked, Code, INERT_BYTES, Problem, Result, Shared, drain};
 use crate::daemon::Daemon;
 use crate::http::header;
 use crate::workspace::{is_cut, lost};
 
+const PIECE_BYTES: usize = 512 << 10;
 const WHOLE_FILE: ByteRange = ByteRange::Span { start: 0, length: u64::MAX };
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -48,6 +53,9 @@ pub enum FileKind {
 pub struct Listing {
     /// Sorted by name.
     pub entries: Vec<FileInfo>,
+    /// How many are left out because a name or a target is not UTF-8, if any.
+    #[serde(default)]
+    pub omitted: u64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -121,11 +129,11 @@ pub async fn read(
     let asked = parse_range(header(&headers, RANGE)).filter(|_| !headers.contains_key(IF_RANGE));
     let range = if query.stat { ByteRange::Last(0) } else { asked.unwrap_or(WHOLE_FILE) };
     let request = Request::ReadFile { path: path.clone(), range };
-    let (info, channel): (workspace::FileInfo, _) = daemon.workspace.open(&request).await?;
+    let (info, content): (workspace::FileInfo, _) = daemon.workspace.ask(&request).await?;
     let conflict = |what| Err(Problem::new(Code::Conflict, format_args!("{path} is {what}")));
     match info.kind {
         _ if query.stat => Ok(Json(FileInfo::from(info)).into_response()),
-        workspace::FileKind::File => Ok(download(channel, info.size, asked)),
+        workspace::FileKind::File => download(content, info.size, asked),
         workspace::FileKind::Dir => list(&daemon, path).await,
         workspace::FileKind::Symlink => {
             conflict(format!("a symlink to {}", info.target.unwrap_or_default()))
@@ -147,7 +155,7 @@ fn parse_range(header: &str) -> Option<ByteRange> {
     Some(ByteRange::Span { start, length: last.checked_sub(start)?.saturating_add(1) })
 }
 
-fn download(channel: AsyncChannel, size: u64, asked: Option<ByteRange>) -> Response {
+fn download(content: Option<Fd>, size: u64, asked: Option<ByteRange>) -> Result<Response> {
     let (start, end) = match asked.unwrap_or(WHOLE_FILE) {
         ByteRange::Span { start, length } => (start, size.min(start.saturating_add(length))),
         ByteRange::Last(length) => (size.saturating_sub(length), size),
@@ -155,54 +163,65 @@ fn download(channel: AsyncChannel, size: u64, asked: Option<ByteRange>) -> Respo
     if asked.is_some() && start >= end {
         let problem =
             Problem::new(Code::RangeNotSatisfiable, format_args!("the file has {size} bytes"));
-        return ([(CONTENT_RANGE, format!("bytes */{size}"))], problem).into_response();
+        return Ok(([(CONTENT_RANGE, format!("bytes */{size}"))], problem).into_response());
     }
-    let body = Body::from_stream(replies(channel, |body| match body {
-        workspace::Body::Data(bytes) => Some(bytes),
-        workspace::Body::End => None,
-    }));
+    let body = content
+        .map(|socket| pieces(socket, end - start))
+        .transpose()
+        .map_err(lost)?
+        .unwrap_or_default();
     let headers =
         [(ACCEPT_RANGES, "bytes".to_owned()), (CONTENT_LENGTH, (end - start).to_string())];
     let answer = (INERT_BYTES, headers, body).into_response();
     if asked.is_none() {
-        return answer;
+        return Ok(answer);
     }
     let range = [(CONTENT_RANGE, format!("bytes {start}-{}/{size}", end - 1))];
-    (StatusCode::PARTIAL_CONTENT, range, answer).into_response()
+    Ok((StatusCode::PARTIAL_CONTENT, range, answer).into_response())
+}
+
+/// Fails if the socket ends before `length`.
+fn pieces(socket: Fd, length: u64) -> io::Result<Body> {
+    let start = (into_async(socket.into_owned()?.into())?, length);
+    Ok(Body::from_stream(stream::try_unfold(start, |(mut socket, left)| async move {
+        if left == 0 {
+            return Ok(None);
+        }
+        let mut piece = Vec::with_capacity(left.min(PIECE_BYTES as u64) as usize);
+        match socket.read_buf(&mut piece).await? {
+            0 => Err(io::Error::from(io::ErrorKind::UnexpectedEof)),
+            read => Ok(Some((piece, (socket, left - read as u64)))),
+        }
+    })))
+}
+
+fn into_async(socket: UnixStream) -> io::Result<tokio::net::UnixStream> {
+    socket.set_nonblocking(true)?;
+    tokio::net::UnixStream::from_std(socket)
 }
 
 /// Streamed, since a directory may be huge.
 async fn list(daemon: &Daemon, path: String) -> Result<Response> {
-    type Batch = Vec<workspace::FileInfo>;
-    let (first, channel): (Batch, _) =
-        daemon.workspace.open(&Request::ListDirectory { path }).await?;
-    let more =
-        (!first.is_empty()).then(|| replies(channel, |b: Batch| (!b.is_empty()).then_some(b)));
-    let mut separator = "";
-    let batches = stream::iter([Ok(first)]).chain(stream::iter(more).flatten());
-    let entries = batches.map_ok(move |batch| {
+    let first = daemon.workspace.open::<Listed>(&Request::ListDirectory { path }).await?;
+    let rest = stream::try_unfold(Some((first, "")), |next| async move {
+        let Some(((listed, mut channel), mut separator)) = next else { return Reply::Ok(None) };
+        let entries = match listed {
+            Listed::Entries(entries) => entries,
+            Listed::End { omitted: 0 } => return Ok(Some(("]}".into(), None))),
+            Listed::End { omitted } => {
+                return Ok(Some((format!(r#"],"omitted":{omitted}}}"#).into(), None)));
+            }
+        };
         let mut json = Vec::new();
-        for info in batch {
+        for info in entries {
             json.extend(std::mem::replace(&mut separator, ",").bytes());
             serde_json::to_writer(&mut json, &FileInfo::from(info)).expect("a Vec takes any write");
         }
-        Bytes::from(json)
+        let listed = channel.recv::<Reply<Listed>>().await.map_err(lost)??;
+        Ok(Some((Bytes::from(json), Some(((listed, channel), separator)))))
     });
-    let text = |text| stream::iter([Ok(Bytes::from_static(text))]);
-    Ok(crate::http::json(Body::from_stream(
-        text(b"{\"entries\":[").chain(entries).chain(text(b"]}")),
-    )))
-}
-
-/// A call's further answers, up to one for which `item` gives `None`.
-fn replies<M: DeserializeOwned, T>(
-    channel: AsyncChannel,
-    item: fn(M) -> Option<T>,
-) -> impl futures_util::Stream<Item = Reply<T>> {
-    stream::try_unfold(channel, move |mut channel| async move {
-        let message = channel.recv::<Reply<M>>().await.map_err(lost)??;
-        Ok(item(message).map(|item| (item, channel)))
-    })
+    let opening = stream::iter([Ok(Bytes::from_static(br#"{"entries":["#))]);
+    Ok(crate::http::json(Body::from_stream(opening.chain(rest))))
 }
 
 /// Create or replace a file, directory or symlink
@@ -215,38 +234,71 @@ fn replies<M: DeserializeOwned, T>(
 pub async fn write(
     State(daemon): Shared,
     uri: Uri,
-    Checked(Query(query)): Checked<Query<WriteQuery>>,
+    query: Result<Checked<Query<WriteQuery>>>,
+    headers: HeaderMap,
     body: Body,
 ) -> Result<Json<FileInfo>> {
-    let FilePath { path } = FilePath::of(&uri)?;
+    let mut body = body.into_data_stream();
+    let written = async { store(&daemon, &uri, query?.0.0, &headers, &mut body).await }.await;
+    drain(body);
+    Ok(Json(written?.into()))
+}
+
+async fn store(
+    daemon: &Daemon,
+    uri: &Uri,
+    query: WriteQuery,
+    headers: &HeaderMap,
+    body: &mut BodyDataStream,
+) -> Result<workspace::FileInfo> {
+    let FilePath { path } = FilePath::of(uri)?;
+    if headers.contains_key(CONTENT_RANGE) {
+        return Err(Problem::invalid(
+            "an upload cannot be resumed: send it whole, with no Content-Range",
+        ));
+    }
+    let mode = query.mode.as_deref().map(parse_mode).transpose()?;
+    let is_slashed = !path.is_empty() && uri.path().ends_with('/');
+    let request = |node| Request::Write { path, node, mode, mtime_ms: query.mtime_ms };
     let node = match (query.kind.unwrap_or(FileKind::File), query.target) {
-        (FileKind::File, None) => NewNode::File,
         (FileKind::Dir, None) => NewNode::Dir,
+        _ if is_slashed => {
+            return Err(Problem::invalid("a path that ends in a slash needs kind=dir"));
+        }
+        (FileKind::File, None) => return upload(daemon, request, body).await,
         (FileKind::Symlink, Some(target)) => NewNode::Symlink { target },
         _ => return Err(Problem::invalid("'kind' must be file, dir, or symlink with a 'target'")),
     };
-    let is_file = matches!(node, NewNode::File);
-    let mode = query.mode.as_deref().map(parse_mode).transpose()?;
-    let request = Request::Write { path, node, mode, mtime_ms: query.mtime_ms };
-    if !is_file {
-        return Ok(Json(daemon.workspace.ask::<workspace::FileInfo>(&request).await?.into()));
-    }
+    Ok(daemon.workspace.ask(&request(node)).await?)
+}
+
+async fn upload(
+    daemon: &Daemon,
+    request: impl FnOnce(NewNode) -> Request,
+    body: &mut BodyDataStream,
+) -> Result<workspace::FileInfo> {
+    let (near, far) = UnixStream::pair().map_err(lost)?;
+    setsockopt(&near, sockopt::SndBuf, &PIECE_BYTES).map_err(|errno| lost(errno.into()))?;
+    let mut content = into_async(near).map_err(lost)?;
+    let request = request(NewNode::File { content: Fd::new(far) });
     let mut channel = daemon.workspace.call(&request).await.map_err(lost)?;
-    let data = body.into_data_stream().map_ok(workspace::Body::Data);
-    let mut messages = data.chain(stream::iter([Ok(workspace::Body::End)]));
-    while let Some(message) = messages.next().await {
-        let cut_short = |error| Problem::invalid(format_args!("the body is incomplete: {error}"));
-        match channel.send(&message.map_err(cut_short)?).await {
-            Ok(()) => {}
-            // mountd hangs up after an early refusal, which can still be read.
-            Err(error) if is_cut(&error) => break,
-            Err(error) => return Err(lost(error).into()),
-        }
+    drop(request);
+    let cut_short = |error| Problem::invalid(format_args!("the body is incomplete: {error}"));
+    let mut sent = Ok(());
+    while sent.is_ok()
+        && let Some(piece) = body.next().await
+    {
+        sent = content.write_all(&piece.map_err(cut_short)?).await;
     }
-    let answer = channel.recv::<Reply<workspace::FileInfo>>().await;
-    // Closing with the body unread would reset the connection, and the client would miss why.
-    tokio::spawn(messages.take_while(|message| std::future::ready(message.is_ok())).count());
-    Ok(Json(answer.map_err(lost)??.into()))
+    drop(content);
+    if sent.is_ok() {
+        sent = channel.send(&Whole).await;
+    }
+    match sent {
+        Err(error) if !is_cut(&error) => Err(lost(error).into()),
+        // mountd hangs up after an early refusal, which can still be read.
+        _ => Ok(channel.recv::<Reply<_>>().await.map_err(lost)??),
+    }
 }
 
 fn parse_mode(digits: &str) -> Result<u32> {
@@ -276,6 +328,9 @@ impl FilePath {
         let path = path.map_err(|_| Problem::invalid("the path is not UTF-8"))?;
         if path.starts_with('/') {
             return Err(Problem::invalid("the path must be relative to the workspace"));
+        }
+        if path.split('/').any(|name| name == "..") {
+            return Err(Problem::invalid("the path may not contain '..'"));
         }
         Ok(Self { path: path.trim_end_matches('/').to_owned() })
     }

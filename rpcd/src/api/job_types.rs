@@ -64,7 +64,7 @@ pub struct Limits {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SignalRequest {
-    /// Such as `SIGINT`, `INT` or `int`.
+    /// Such as `SIGINT`, `INT`, `int` or `2`.
     #[schema(examples("SIGTERM"))]
     pub signal: String,
 }

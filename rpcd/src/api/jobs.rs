@@ -16,7 +16,7 @@ use utoipa::IntoParams;
 
 use super::{
     Binary, Checked, Follow, Job, JobList, NewJob, Problem, Result, SentEvent, Shared,
-    SignalRequest, TerminalSize, output, read_json,
+    SignalRequest, TerminalSize, drain, output, read_json,
 };
 use crate::daemon::Daemon;
 use crate::jobs::{Follower, signal_number, timeout};
@@ -152,13 +152,18 @@ pub async fn write_stdin(
     Checked(Path(JobPath { id })): JobId,
     body: Body,
 ) -> Result<StatusCode> {
-    // An empty write gives an empty body the same errors as any other.
-    order(&daemon, Request::Write { id: id.clone(), data: Bytes::new() }).await?;
     let mut body = body.into_data_stream();
-    while let Some(data) = body.next().await {
-        feed(&daemon, &id, data.map_err(Problem::invalid)?).await?;
-    }
-    Ok(StatusCode::NO_CONTENT)
+    let written = async {
+        // An empty write gives an empty body the same errors as any other.
+        order(&daemon, Request::Write { id: id.clone(), data: Bytes::new() }).await?;
+        while let Some(data) = body.next().await {
+            feed(&daemon, &id, data.map_err(Problem::invalid)?).await?;
+        }
+        Ok(StatusCode::NO_CONTENT)
+    };
+    let written = written.await;
+    drain(body);
+    written
 }
 
 pub async fn feed(daemon: &Daemon, id: &str, data: Bytes) -> Result<()> {

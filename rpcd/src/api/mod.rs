@@ -103,6 +103,13 @@ async fn openapi() -> Response {
     crate::http::json(serde_json::to_vec(&document).expect("its keys are strings"))
 }
 
+/// Closing with a body unread would reset the connection, and the client would miss the answer.
+fn drain(mut body: axum::body::BodyDataStream) {
+    tokio::spawn(async move {
+        while let Some(Ok(_)) = futures_util::StreamExt::next(&mut body).await {}
+    });
+}
+
 /// An extractor whose refusal is a [`Problem`].
 struct Checked<T>(T);
 

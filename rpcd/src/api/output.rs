@@ -2,12 +2,12 @@
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response, sse};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::{TryStreamExt, stream};
-use ipc::jobs::{Event, Position};
+use ipc::jobs::{Event, Outcome, Position};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -45,6 +45,7 @@ pub struct OutputQuery {
 /// with an `Exit`, or `error` with a `Problem`. `Last-Event-ID` takes the place of `after`.
 #[utoipa::path(get, path = "/api/jobs/{id}/events", params(JobPath, After), responses(
     (status = 200, description = "Up to the job's end", body = SentEvent, content_type = "text/event-stream"),
+    (status = 204, description = "The exit has been seen, so an `EventSource` stops"),
 ))]
 pub async fn events(
     State(daemon): Shared,
@@ -52,7 +53,17 @@ pub async fn events(
     Checked(Query(query)): Checked<Query<After>>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    Ok(events_of(follow(&daemon, id, resume_after(&headers, query.after)?).await?))
+    let after = resume_after(&headers, query.after)?;
+    let follower = follow(&daemon, id, after).await?;
+    let info = &follower.info;
+    // A lost job's exit follows whatever was seen, so its seq is not known.
+    let is_over = info
+        .exit
+        .is_some_and(|exit| !matches!(exit.outcome, Outcome::Lost) || after > Some(info.last_seq));
+    if is_over && after >= Some(info.last_seq) {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    Ok(events_of(follower))
 }
 
 /// Follow a job's output

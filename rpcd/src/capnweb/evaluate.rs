@@ -164,7 +164,6 @@ impl Session {
             Value::Stub(path) => path.clone(),
             _ => return Err(Error::not_a_function(&call.path)),
         };
-        self.outbound.check_count()?;
         self.calls.push_back(Call { id, path, args: call.args.unwrap_or_default() });
         self.reweigh(id, weight);
         Ok(None)

@@ -40,6 +40,18 @@ enum Phase {
 
 /// One task writes to a pipe. Once the pipe is cancelled, only `poll_cancelled` becomes ready.
 impl Session {
+    /// Whether there is room for one more stream.
+    pub fn check_streams(&self) -> Result<(), Error> {
+        let pipes = &self.outbound.pipes;
+        let open = pipes.values().filter(|pipe| pipe.phase == Phase::Open);
+        match pipes.len() < MAX_STREAMS || open.count() < MAX_STREAMS {
+            true => Ok(()),
+            false => {
+                Err(Error::new(format_args!("this connection has {MAX_STREAMS} open streams")))
+            }
+        }
+    }
+
     pub fn poll_window(&mut self, pipe: Id, waker: &Waker) -> Poll<()> {
         self.poll_pipe(pipe, waker, |p| p.phase == Phase::Open && p.unanswered_bytes < p.window)
     }
@@ -100,14 +112,20 @@ impl Session {
 }
 
 impl Outbound {
-    pub fn check_count(&self) -> Result<(), Error> {
-        match self.pipes.len() {
-            ..MAX_STREAMS => Ok(()),
-            _ => Err(Error::new(format_args!("this connection has {MAX_STREAMS} open streams"))),
+    /// The peer has all of an ending stream, so only the wait for its answers is given up.
+    fn drop_oldest_ending(&mut self) {
+        let is_ending = |pipe: &Pipe| pipe.phase == Phase::Ending;
+        if self.pipes.len() >= MAX_STREAMS
+            && let Some((_, oldest)) =
+                self.pipes.iter_mut().filter(|(_, pipe)| is_ending(pipe)).min_by_key(|(id, _)| **id)
+        {
+            oldest.phase = Phase::Cancelled;
+            wake(&mut oldest.writer);
         }
     }
 
     pub fn open(&mut self, outbox: &mut Outbox) -> Id {
+        self.drop_oldest_ending();
         outbox.push(br#"["pipe"]"#.into());
         self.last_id += 1;
         let window = FIRST_WINDOW_BYTES;

@@ -106,15 +106,18 @@ fn a_stream_stops_at_its_window_and_goes_on_at_an_answer() {
 }
 
 #[test]
-fn calls_are_refused_while_too_many_streams_are_open() {
+fn only_streams_that_are_open_count_towards_the_limit() {
     let mut session = session(&[]);
-    for _ in 0..=4096 {
-        session.receive(r#"["stream",["pipeline",0,["f"],[]]]"#).unwrap();
-        if let Some(call) = session.next_call() {
-            session.finish(call.id, Ok(Value::Source(Source::new(drop))));
-        }
-    }
-    assert!(sent(&mut session).pop().unwrap().contains("4096 open streams"));
+    let open = |session: &mut Session| {
+        session.check_streams().unwrap();
+        session.outbound.open(&mut session.outbox)
+    };
+    let pipes: Vec<_> = (0..4096).map(|_| open(&mut session)).collect();
+    assert!(session.check_streams().unwrap_err().message.contains("4096 open streams"));
+    pipes[5..7].iter().for_each(|&pipe| session.end(pipe, None));
+    open(&mut session);
+    let given_up = [4, 5, 6].map(|at| session.poll_cancelled(pipes[at], Waker::noop()).is_ready());
+    assert_eq!(given_up, [false, true, false]);
 }
 
 const STEPS: [&str; 13] = [

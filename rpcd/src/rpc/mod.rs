@@ -1,55 +1,70 @@
 //! Runs a Cap'n Web session on a WebSocket, with `sync` and `shell` on its root object.
 
 mod peer;
+mod roster;
 mod socket;
 
+use futures_util::future::BoxFuture;
 pub use peer::{Peer, Writer};
-pub use socket::{Socket, close, open, serve};
+pub use roster::Roster;
+pub use socket::{Socket, close, close_patiently, open, serve};
 
 use crate::capnweb::{Error, Fields, FromValue, Value};
 use crate::{shell, sync};
 
-const SYNC_METHODS: [&str; 9] = [
-    "watermarks",
-    "hasObjects",
-    "pushObjects",
-    "push",
-    "fetchChanges",
-    "fetchObjects",
-    "readEntry",
-    "fetchChangePack",
-    "applyChangePack",
-];
-const SHELL_METHODS: [&str; 4] = ["exec", "getExec", "killExec", "disposeExec"];
+type Method = fn(&Peer, Value) -> BoxFuture<'_, Result<Value, Error>>;
+
+fn method(path: &[String]) -> Option<Method> {
+    /// With a name for an argument that is not an object of options.
+    macro_rules! call {
+        ($function:path) => {
+            |peer, value| Box::pin(async move { $function(peer, options(value)?).await })
+        };
+        ($function:path, $name:literal) => {
+            |peer, value| Box::pin(async move { $function(peer, <_>::named($name, value)?).await })
+        };
+    }
+    let [object, name] = path else { return None };
+    Some(match (object.as_str(), name.as_str()) {
+        ("sync", "watermarks") => call!(sync::watermarks),
+        ("sync", "hasObjects") => call!(sync::has_objects, "hashes"),
+        ("sync", "pushObjects") => call!(sync::push_objects, "objects"),
+        ("sync", "push") => call!(sync::push),
+        ("sync", "fetchChanges") => call!(sync::fetch_changes),
+        ("sync", "fetchObjects") => call!(sync::fetch_objects, "hashes"),
+        ("sync", "readEntry") => call!(sync::read_entry, "path"),
+        ("sync", "fetchChangePack") => call!(sync::fetch_change_pack),
+        ("sync", "applyChangePack") => call!(sync::apply_change_pack),
+        ("shell", "exec") => call!(shell::exec),
+        ("shell", "getExec") => call!(shell::get_exec),
+        ("shell", "killExec") => call!(shell::kill_exec),
+        ("shell", "disposeExec") => call!(shell::dispose_exec),
+        _ => return None,
+    })
+}
+
+fn options(value: Value) -> Result<Fields, Error> {
+    Option::named("options", value).map(Option::unwrap_or_default)
+}
 
 fn exists(path: &[String]) -> bool {
-    let methods: &[&str] = match path.first().map(String::as_str) {
-        None => return true,
-        Some("sync") => &SYNC_METHODS,
-        Some("shell") => &SHELL_METHODS,
-        Some(_) => return false,
-    };
-    path.len() == 1 || path.len() == 2 && methods.contains(&path[1].as_str())
+    match path {
+        [] => true,
+        [object] => matches!(object.as_str(), "sync" | "shell"),
+        _ => method(path).is_some(),
+    }
 }
 
 async fn dispatch(peer: &Peer, path: &[String], argument: Value) -> Result<Value, Error> {
-    let [object, method] = path else { return Err(Error::not_a_function(path)) };
-    let options = |value| Option::<Fields>::named("options", value).map(Option::unwrap_or_default);
-    match (object.as_str(), method.as_str()) {
-        ("sync", "watermarks") => sync::watermarks(peer, options(argument)?).await,
-        ("sync", "hasObjects") => sync::has_objects(peer, Vec::named("hashes", argument)?).await,
-        ("sync", "pushObjects") => sync::push_objects(peer, argument).await,
-        ("sync", "push") => sync::push(peer, options(argument)?).await,
-        ("sync", "fetchChanges") => sync::fetch_changes(peer, options(argument)?).await,
-        ("sync", "fetchObjects") => Ok(sync::fetch_objects(peer, Vec::named("hashes", argument)?)),
-        ("sync", "readEntry") => sync::read_entry(peer, String::named("path", argument)?).await,
-        ("sync", "fetchChangePack") => sync::fetch_change_pack(peer, options(argument)?).await,
-        ("sync", "applyChangePack") => sync::apply_change_pack(peer, options(argument)?).await,
-        ("shell", "exec") => shell::exec(peer, options(argument)?).await,
-        ("shell", "getExec") => shell::get_exec(peer, options(argument)?).await,
-        ("shell", "killExec") => shell::kill_exec(peer, options(argument)?).await,
-        ("shell", "disposeExec") => shell::dispose_exec(peer, options(argument)?).await,
-        _ => Err(Error::not_a_function(path)),
+    method(path).ok_or_else(|| Error::not_a_function(path))?(peer, argument).await
+}
+
+/// The exec that a call is about, if it names one.
+fn exec_id(path: &[String], argument: &Value) -> Option<String> {
+    let Value::Object(members) = argument else { return None };
+    match members.iter().rfind(|(key, _)| key == "id") {
+        Some((_, Value::String(id))) if path.first()? == "shell" => Some(id.clone()),
+        _ => None,
     }
 }
 

@@ -6,8 +6,12 @@ use std::task::{Poll, Waker};
 
 use ipc::workspace::{Request, SessionId};
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+use tokio::sync::OnceCell;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use super::{defuse, dispatch, exists};
+use super::roster::Presence;
+use super::{defuse, dispatch, exec_id, exists};
 use crate::capnweb::{Call, Error, Id, Session, Source, Value};
 use crate::daemon::Daemon;
 
@@ -20,12 +24,24 @@ struct Shared {
     /// Streams take turns at the socket, in the order they asked.
     turn: tokio::sync::Mutex<()>,
     sync_id: OnceLock<SessionId>,
+    presence: Arc<Presence>,
+    roll_called: OnceCell<()>,
+    /// By exec id, what closes when the latest call on it has its answer.
+    latest_calls: Mutex<FxHashMap<String, oneshot::Receiver<()>>>,
 }
 
 impl Peer {
     pub(super) fn new(daemon: Arc<Daemon>) -> Self {
         let session = Mutex::new(Session::new(exists));
-        Self(Arc::new(Shared { daemon, session, turn: <_>::default(), sync_id: OnceLock::new() }))
+        Self(Arc::new(Shared {
+            daemon,
+            session,
+            turn: <_>::default(),
+            sync_id: OnceLock::new(),
+            presence: Arc::default(),
+            roll_called: OnceCell::new(),
+            latest_calls: Mutex::default(),
+        }))
     }
 
     pub fn daemon(&self) -> &Daemon {
@@ -33,8 +49,25 @@ impl Peer {
     }
 
     pub fn sync_id(&self) -> SessionId {
-        let random = || SessionId((uuid::Uuid::new_v4().as_u64_pair().0 >> 1) | 1);
-        *self.0.sync_id.get_or_init(random)
+        *self.0.sync_id.get_or_init(|| {
+            let id = SessionId((uuid::Uuid::new_v4().as_u64_pair().0 >> 1) | 1);
+            self.daemon().roster.join(id, self.0.presence.clone());
+            id
+        })
+    }
+
+    /// The first time, waits until mountd has ended the sessions whose peers have gone.
+    pub async fn outlast_dead_sessions(&self) {
+        self.0.roll_called.get_or_init(|| self.daemon().roster.call_roll(self.sync_id())).await;
+    }
+
+    pub(super) fn presence(&self) -> &Presence {
+        &self.0.presence
+    }
+
+    /// For a method that returns a stream, before it does anything.
+    pub fn check_streams(&self) -> Result<(), Error> {
+        self.session().check_streams()
     }
 
     /// `name` is what an error calls `value`.
@@ -70,9 +103,23 @@ impl Peer {
 
     pub(super) fn spawn(&self, call: Call) {
         let peer = self.clone();
+        let argument = call.args.into_iter().next().unwrap_or_default();
+        // Calls on one exec take effect in the order they came.
+        let mut turn = exec_id(&call.path, &argument).map(|id| {
+            let (running, answered) = oneshot::channel();
+            (running, self.0.latest_calls.lock().insert(id, answered))
+        });
         tokio::spawn(async move {
-            let argument = call.args.into_iter().next().unwrap_or_default();
+            if let Some((_, Some(earlier))) = &mut turn {
+                earlier.await.ok();
+            }
             let outcome = dispatch(&peer, &call.path, argument).await;
+            if turn.take().is_some() {
+                peer.0
+                    .latest_calls
+                    .lock()
+                    .retain(|_, call| call.try_recv() == Err(TryRecvError::Empty));
+            }
             peer.daemon().counters.calls.add(1);
             if let Err(error) = &outcome {
                 peer.daemon().counters.failed_calls.add(1);
@@ -87,8 +134,11 @@ impl Peer {
 impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(&session) = self.sync_id.get() {
-            let workspace = self.daemon.workspace.clone();
-            tokio::spawn(async move { workspace.call(&Request::EndSession { session }).await });
+            let daemon = self.daemon.clone();
+            tokio::spawn(async move {
+                daemon.workspace.ask::<()>(&Request::EndSession { session }).await.ok();
+                daemon.roster.leave(session);
+            });
         }
     }
 }

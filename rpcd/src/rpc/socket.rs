@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -38,6 +39,7 @@ pub async fn open(connection: Upgraded, role: Role) -> Socket {
 enum Ending {
     Closed,
     Replaced,
+    Silent,
     Broken(Error),
     Fatal(Fatal),
 }
@@ -47,8 +49,10 @@ pub async fn serve(daemon: Arc<Daemon>, mut socket: Socket, replaced: impl Futur
     let peer = Peer::new(daemon.clone());
     daemon.counters.sessions_opened.add(1);
     let ending = tokio::select! {
-        ending = poll_fn(|context| exchange(&peer, &mut socket, context)) => ending,
+        biased;
         _ = replaced => Ending::Replaced,
+        () = peer.presence().lost() => Ending::Silent,
+        ending = poll_fn(|context| exchange(&peer, &mut socket, context)) => ending,
     };
     peer.session().close();
     drop(peer);
@@ -58,6 +62,7 @@ pub async fn serve(daemon: Arc<Daemon>, mut socket: Socket, replaced: impl Futur
             (CloseCode::Normal, String::new(), None)
         }
         Ending::Replaced => (CloseCode::Normal, "replaced by new /connect".to_owned(), None),
+        Ending::Silent => (CloseCode::Away, "no answer to a ping".to_owned(), None),
         Ending::Fatal(fatal) => (ABORTED, fatal.to_string(), Some(Session::abort_message(&fatal))),
         Ending::Broken(Error::Capacity(_)) => {
             (CloseCode::Size, format!("a message is over {MAX_MESSAGE_BYTES} bytes"), None)
@@ -74,20 +79,28 @@ pub async fn serve(daemon: Arc<Daemon>, mut socket: Socket, replaced: impl Futur
 }
 
 /// Sends `last` and a close frame, then gives the peer a while to read them.
-pub async fn close(mut socket: Socket, last: Option<Message>, code: CloseCode, reason: &str) {
+pub async fn close(socket: Socket, last: Option<Message>, code: CloseCode, reason: &str) {
+    tokio::time::timeout(CLOSE_TIMEOUT, close_patiently(socket, last, code, reason)).await.ok();
+}
+
+/// Like [`close`], but waits for as long as the peer takes. Keepalive finds one that is dead.
+pub async fn close_patiently(
+    mut socket: Socket,
+    last: Option<Message>,
+    code: CloseCode,
+    reason: &str,
+) {
     let frame = CloseFrame { code, reason: cut(reason, 123).into() };
-    let goodbye = async {
-        for message in last.into_iter().chain([Message::Close(Some(frame))]) {
-            // Refused if the peer closed first. The flush then sends the answer to that.
-            socket.feed(message).await.ok();
-        }
-        socket.flush().await.ok();
-        // Closing with input unread would reset the connection, and lose the frame.
-        let connection = socket.get_mut();
-        connection.shutdown().await?;
-        tokio::io::copy(connection, &mut tokio::io::sink()).await
-    };
-    tokio::time::timeout(CLOSE_TIMEOUT, goodbye).await.ok();
+    for message in last.into_iter().chain([Message::Close(Some(frame))]) {
+        // Refused if the peer closed first. The flush then sends the answer to that.
+        socket.feed(message).await.ok();
+    }
+    socket.flush().await.ok();
+    // Closing with input unread would reset the connection, and lose what the peer has not read.
+    let connection = socket.get_mut();
+    if connection.shutdown().await.is_ok() {
+        tokio::io::copy(connection, &mut tokio::io::sink()).await.ok();
+    }
 }
 
 fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll<Ending> {
@@ -105,6 +118,7 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
             Poll::Pending => input_left = false,
             Poll::Ready(Some(Ok(Message::Text(message)))) => {
                 read += message.len();
+                peer.presence().heard.store(true, Relaxed);
                 counters.received_bytes.add(message.len());
                 if let Err(fatal) = session.receive(&message) {
                     return Poll::Ready(Ending::Fatal(fatal));
@@ -114,6 +128,10 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
                 return Poll::Ready(Ending::Fatal(Fatal::NotText));
             }
             Poll::Ready(Some(Ok(Message::Close(_))) | None) => return Poll::Ready(Ending::Closed),
+            Poll::Ready(Some(Ok(Message::Pong(_)))) => {
+                read = TURN_BYTES;
+                peer.presence().confirm();
+            }
             // Answers to pings pile up unless this side waits for them to go.
             Poll::Ready(Some(Ok(_))) => {
                 read = TURN_BYTES;
@@ -124,6 +142,10 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
     }
     let mut send = || loop {
         ready!(socket.poll_ready_unpin(context))?;
+        if peer.presence().ping_due.swap(false, Relaxed) {
+            socket.start_send_unpin(Message::Ping(<_>::default()))?;
+            continue;
+        }
         let Some(message) = session.next_message() else {
             return socket.poll_flush_unpin(context);
         };

@@ -21,6 +21,10 @@ impl Downloader {
     }
 
     pub async fn changes(peer: &Peer, fetch: Fetch) -> Reply<(Window, Self)> {
+        // One that starts from nothing is a new host in any case.
+        if fetch.after.rev > 0 {
+            peer.outlast_dead_sessions().await;
+        }
         let workspace = peer.daemon().workspace.clone();
         let mut request = Request::Fetch(fetch);
         let (window, channel): (Window, _) = workspace.open(&request).await?;

@@ -5,7 +5,7 @@ pub mod pack;
 mod upload;
 mod wire;
 
-use ipc::workspace::{self, Cursor, Download, Entry, Fetch, Hash, PackLimits, Request, Upload};
+use ipc::workspace::{self, Cursor, Download, Entry, Fetch, Hash, PackLimits, Request};
 
 use self::download::Downloader;
 use self::pack::{PackReader, PackWriter, Record};
@@ -36,10 +36,14 @@ pub(crate) async fn read_entry(peer: &Peer, path: String) -> Result<Value, Error
 pub(crate) async fn push_objects(peer: &Peer, stream: Value) -> Result<Value, Error> {
     let objects = peer.reader("objects", stream)?;
     let mut uploader = Uploader::new(peer);
-    while let Some(object) = objects.next().await? {
-        uploader.object(FromValue::named("object", object)?).await?;
-    }
-    uploader.finish(Upload::End).await?;
+    let read = async {
+        while let Some(object) = objects.next().await? {
+            uploader.object(FromValue::named("object", object)?).await?;
+        }
+        Ok(())
+    };
+    let read = read.await;
+    uploader.keep(read).await?;
     Ok(Value::Undefined)
 }
 
@@ -51,11 +55,15 @@ pub(crate) async fn push(peer: &Peer, mut options: Fields) -> Result<Value, Erro
     };
     let mut uploader = Uploader::new(peer);
     let mut count = 0u64;
-    while let Some(entry) = changes.next().await? {
-        uploader.entry(wire::read_entry(entry)?).await?;
-        count += 1;
-    }
-    let pushed = uploader.finish(Upload::Commit(cursor)).await?;
+    let read = async {
+        while let Some(entry) = changes.next().await? {
+            uploader.entry(wire::read_entry(entry)?).await?;
+            count += 1;
+        }
+        Ok(cursor)
+    };
+    let read = read.await;
+    let pushed = uploader.commit(read).await?;
     Ok(Value::object([
         ("rev", pushed.current_rev.into()),
         ("applied", count.into()),
@@ -67,19 +75,25 @@ pub(crate) async fn apply_change_pack(peer: &Peer, mut options: Fields) -> Resul
     let pieces = peer.reader("stream", options.take("stream")?)?;
     let mut pack = PackReader::new(options.take("generation")?);
     let mut uploader = Uploader::new(peer);
-    while let Some(piece) = pieces.next().await? {
-        let piece = bytes::Bytes::named("a piece of the pack", piece)?;
-        let mut input = &piece[..];
-        while let Some(record) = pack.read(&mut input)? {
-            match record {
-                Record::Object(object) => uploader.object(object).await?,
-                Record::Entry(entry) => uploader.entry(entry).await?,
+    let mut count = 0;
+    let read = async {
+        while let Some(piece) = pieces.next().await? {
+            let piece = bytes::Bytes::named("a piece of the pack", piece)?;
+            let mut input = &piece[..];
+            while let Some(record) = pack.read(&mut input)? {
+                match record {
+                    Record::Object(object) => uploader.object(object).await?,
+                    Record::Entry(entry) => uploader.entry(entry).await?,
+                }
+                tokio::task::coop::consume_budget().await;
             }
-            tokio::task::coop::consume_budget().await;
         }
-    }
-    let (cursor, count) = pack.finish()?;
-    let pushed = uploader.finish(Upload::Commit(cursor)).await?;
+        let (cursor, entries) = pack.finish()?;
+        count = entries;
+        Ok(cursor)
+    };
+    let read = read.await;
+    let pushed = uploader.commit(read).await?;
     Ok(Value::object([
         ("appliedPushCursor", pushed.applied_cursor.into()),
         ("applied", count.into()),
@@ -87,9 +101,10 @@ pub(crate) async fn apply_change_pack(peer: &Peer, mut options: Fields) -> Resul
     ]))
 }
 
-pub(crate) fn fetch_objects(peer: &Peer, hashes: Vec<Hash>) -> Value {
+pub(crate) async fn fetch_objects(peer: &Peer, hashes: Vec<Hash>) -> Result<Value, Error> {
+    peer.check_streams()?;
     let downloader = Downloader::objects(peer, hashes);
-    peer.stream(|writer| send_items(downloader, writer))
+    Ok(peer.stream(|writer| send_items(downloader, writer)))
 }
 
 pub(crate) async fn fetch_changes(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
@@ -121,6 +136,7 @@ pub(crate) async fn fetch_change_pack(peer: &Peer, mut options: Fields) -> Resul
 }
 
 fn read_fetch(peer: &Peer, options: &mut Fields, pack: Option<PackLimits>) -> Result<Fetch, Error> {
+    peer.check_streams()?;
     Ok(Fetch {
         session: peer.sync_id(),
         after: options.take::<Option<_>>("after")?.unwrap_or_default(),

@@ -1,44 +1,50 @@
-//! Sends a push to mountd. A small one is kept, and sent again if mountd dies under it.
+//! Sends a push to mountd, in calls that are made again if mountd dies under them. Objects go in
+//! parts, since those that mountd has answered for outlive it and need not be kept here.
 
 use std::{io, mem};
 
 use ipc::AsyncChannel;
-use ipc::workspace::{Change, Chunk, Entry, Object, Pushed, Reply, Request, Upload};
+use ipc::workspace::{Change, Chunk, Cursor, Entry, Hash, Object, Pushed, Reply, Request, Upload};
 
+use crate::capnweb::Error;
 use crate::rpc::Peer;
-use crate::workspace::{Attempts, is_cut, lost};
+use crate::workspace::{Attempts, is_cut};
 
 const BATCH_BYTES: usize = 64 << 10;
-const MAX_KEPT_BYTES: usize = 4 << 20;
+/// Two are kept: one is sent while mountd finishes the other.
+const PART_BYTES: usize = 2 << 20;
+const HASHES_PER_RELEASE: usize = 100_000;
 
-/// Dropping it before `finish` changes nothing.
 pub struct Uploader<'a> {
     peer: &'a Peer,
-    channel: Option<AsyncChannel>,
+    part: Call,
+    part_bytes: usize,
+    unanswered_part: Option<Call>,
+    hashes: Vec<Hash>,
+    entries: Call,
     batch: Vec<Entry>,
     batch_bytes: usize,
-    /// Every message so far, or only the latest once there is too much.
-    kept: Vec<Upload>,
-    total_bytes: usize,
-    attempts: Attempts,
 }
 
 impl<'a> Uploader<'a> {
     pub fn new(peer: &'a Peer) -> Self {
         Self {
             peer,
-            channel: None,
+            part: Call::default(),
+            part_bytes: 0,
+            unanswered_part: None,
+            hashes: Vec::new(),
+            entries: Call::default(),
             batch: Vec::new(),
             batch_bytes: 0,
-            kept: Vec::new(),
-            total_bytes: 0,
-            attempts: Attempts::default(),
         }
     }
 
     pub async fn object(&mut self, object: Object) -> Reply<()> {
-        let bytes = object.bytes.len();
-        self.send(Upload::Object(object), bytes).await.map(drop)
+        self.part_bytes += size_of::<Upload>() + object.bytes.len();
+        self.hashes.push(object.hash);
+        self.part.send(self.peer, Upload::Object(object)).await?;
+        if self.part_bytes >= PART_BYTES { self.end_part().await } else { Ok(()) }
     }
 
     pub async fn entry(&mut self, entry: Entry) -> Reply<()> {
@@ -52,56 +58,126 @@ impl<'a> Uploader<'a> {
         if self.batch_bytes >= BATCH_BYTES { self.flush().await } else { Ok(()) }
     }
 
-    /// `last` is an `End` or a `Commit`.
-    pub async fn finish(mut self, last: Upload) -> Reply<Pushed> {
-        self.flush().await?;
-        Ok(self.send(last, 0).await?.expect("the last message is answered"))
+    /// Leaves the objects for a coming push, if all of them were `read`.
+    pub async fn keep(mut self, read: Result<(), Error>) -> Result<(), Error> {
+        let kept = match read {
+            Ok(()) => self.store_objects().await.map_err(Error::from),
+            failed => failed,
+        };
+        if kept.is_err() {
+            self.release_objects().await;
+        }
+        kept
+    }
+
+    /// Applies the entries, if all of them were `read`, up to a cursor.
+    pub async fn commit(mut self, read: Result<Cursor, Error>) -> Result<Pushed, Error> {
+        let pushed = async {
+            let cursor = read?;
+            self.store_objects().await?;
+            self.flush().await?;
+            self.entries.send(self.peer, Upload::Commit(cursor)).await?;
+            Ok(self.entries.answer(self.peer).await?)
+        };
+        let pushed = pushed.await;
+        self.release_objects().await;
+        pushed
     }
 
     async fn flush(&mut self) -> Reply<()> {
-        if !self.batch.is_empty() {
-            let (batch, bytes) = (mem::take(&mut self.batch), mem::take(&mut self.batch_bytes));
-            self.send(Upload::Entries(batch), bytes).await?;
+        self.batch_bytes = 0;
+        match mem::take(&mut self.batch) {
+            batch if batch.is_empty() => Ok(()),
+            batch => self.entries.send(self.peer, Upload::Entries(batch)).await,
+        }
+    }
+
+    /// Waits only for the part before.
+    async fn end_part(&mut self) -> Reply<()> {
+        let mut ended = None;
+        if mem::take(&mut self.part_bytes) > 0 {
+            self.part.send(self.peer, Upload::End).await?;
+            ended = Some(mem::take(&mut self.part));
+        }
+        match mem::replace(&mut self.unanswered_part, ended) {
+            Some(mut earlier) => earlier.answer(self.peer).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    async fn store_objects(&mut self) -> Reply<()> {
+        while self.part_bytes > 0 || self.unanswered_part.is_some() {
+            self.end_part().await?;
         }
         Ok(())
     }
 
-    async fn send(&mut self, message: Upload, bytes: usize) -> Reply<Option<Pushed>> {
-        let all_kept = self.total_bytes <= MAX_KEPT_BYTES;
-        self.total_bytes += size_of::<Upload>() + bytes;
-        self.kept.push(message);
+    /// They may be what has filled the disk. If this fails, they go with the session.
+    async fn release_objects(self) {
+        if let Some(mut part) = self.unanswered_part {
+            part.answer(self.peer).await.ok();
+        }
+        for hashes in self.hashes.chunks(HASHES_PER_RELEASE) {
+            let request =
+                Request::ReleaseObjects { session: self.peer.sync_id(), hashes: hashes.to_vec() };
+            self.peer.daemon().workspace.ask::<()>(&request).await.ok();
+        }
+    }
+}
+
+/// One `Upload` call, with every message of it. mountd's limits on a push bound those.
+#[derive(Default)]
+struct Call {
+    messages: Vec<Upload>,
+    /// To the current mountd, with how many messages it has had.
+    channel: Option<(AsyncChannel, usize)>,
+    attempts: Attempts,
+}
+
+impl Call {
+    async fn send(&mut self, peer: &Peer, message: Upload) -> Reply<()> {
+        self.messages.push(message);
         loop {
-            match self.attempt().await {
-                Ok(reply) => {
-                    if self.total_bytes > MAX_KEPT_BYTES {
-                        self.kept.clear();
-                    }
-                    return reply.transpose();
-                }
-                Err(error) if all_kept => self.attempts.again_after(error)?,
-                Err(error) => return Err(lost(error)),
+            match self.catch_up(peer).await {
+                Ok(accepted) => return accepted,
+                Err(error) => self.attempts.again_after(error)?,
             }
         }
     }
 
-    /// Sends what the current mountd has not had, and returns its answer if one is due.
-    async fn attempt(&mut self) -> io::Result<Option<Reply<Pushed>>> {
-        let (mut channel, unsent) = match self.channel.take() {
-            Some(channel) => (channel, &self.kept[self.kept.len() - 1..]),
-            None => {
-                let request = Request::Upload { session: self.peer.sync_id() };
-                (self.peer.daemon().workspace.call(&request).await?, &self.kept[..])
-            }
-        };
-        for message in unsent {
-            match channel.send(message).await {
-                Ok(()) if matches!(message, Upload::Object(_) | Upload::Entries(_)) => {}
-                Err(error) if !is_cut(&error) => return Err(error),
-                // mountd hangs up after an early refusal, which can still be read.
-                _ => return channel.recv().await.map(Some),
+    /// After an `End` or a `Commit`.
+    async fn answer(&mut self, peer: &Peer) -> Reply<Pushed> {
+        loop {
+            let answer = match self.channel.take() {
+                Some((mut channel, _)) => channel.recv().await.map(Some),
+                None => self.catch_up(peer).await.map(|accepted| accepted.err().map(Err)),
+            };
+            match answer {
+                Ok(Some(answer)) => return answer,
+                Ok(None) => {}
+                Err(error) => self.attempts.again_after(error)?,
             }
         }
-        self.channel = Some(channel);
-        Ok(None)
+    }
+
+    /// Sends what the current mountd has not had.
+    async fn catch_up(&mut self, peer: &Peer) -> io::Result<Reply<()>> {
+        let request = Request::Upload { session: peer.sync_id() };
+        let (mut channel, sent) = match self.channel.take() {
+            Some(open) => open,
+            None => (peer.daemon().workspace.call(&request).await?, 0),
+        };
+        for message in &self.messages[sent..] {
+            match channel.send(message).await {
+                Ok(()) => {}
+                // mountd hangs up after an early refusal, which can still be read.
+                Err(error) if is_cut(&error) => {
+                    return Ok(channel.recv::<Reply<Pushed>>().await?.map(drop));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.channel = Some((channel, self.messages.len()));
+        Ok(Ok(()))
     }
 }

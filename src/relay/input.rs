@@ -1,0 +1,156 @@
+//! This process's input, on its way to a job.
+
+use std::cell::Cell;
+use std::future::pending;
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::SinkExt;
+use futures_util::stream::SplitSink;
+use nix::sys::signal::{SigSet, Signal};
+use rpcd::api::{Control, Job};
+use rpcd::dial::Socket;
+use tokio::io::{AsyncReadExt, Stdin};
+use tokio_tungstenite::tungstenite::Message;
+
+use super::Ending;
+use crate::terminal::{self, DetachKeys};
+
+const PIECE_BYTES: usize = 256 << 10;
+const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+/// No signal tells a running process that it has come to the foreground.
+const FOREGROUND_POLL: Duration = Duration::from_millis(100);
+
+/// A ping with this count follows the input. The daemon answers once the job has taken that input.
+#[derive(Default)]
+pub struct Receipts {
+    sent: Cell<u64>,
+    taken: Cell<u64>,
+}
+
+impl Receipts {
+    pub fn note(&self, pong: &[u8]) {
+        if let Ok(count) = pong.try_into() {
+            self.taken.set(u64::from_be_bytes(count));
+        }
+    }
+
+    pub fn are_complete(&self) -> bool {
+        self.sent == self.taken
+    }
+}
+
+/// Lasts from one connection to the next.
+pub struct Input {
+    stdin: Stdin,
+    interactive: bool,
+    replays: bool,
+    started_here: bool,
+    to_terminal: bool,
+    detach_keys: DetachKeys,
+    at_end: bool,
+}
+
+impl Input {
+    pub fn new(
+        job: &Job,
+        started_here: bool,
+        interactive: bool,
+        replays: bool,
+    ) -> io::Result<Self> {
+        // A read in the background then fails, where it would stop this process.
+        SigSet::from(Signal::SIGTTIN).thread_block()?;
+        let (stdin, detach_keys) = (tokio::io::stdin(), DetachKeys::default());
+        Ok(Self {
+            stdin,
+            interactive,
+            replays,
+            started_here,
+            to_terminal: job.terminal,
+            detach_keys,
+            at_end: false,
+        })
+    }
+
+    /// Returns only to detach, or if the input cannot be read. If the socket closes, the output
+    /// tells why.
+    pub async fn send(
+        &mut self,
+        mut sink: SplitSink<Socket, Message>,
+        receipts: &Receipts,
+    ) -> anyhow::Result<Ending> {
+        let mut input = Vec::new();
+        if std::mem::take(&mut self.replays) {
+            let skipped = tokio::time::timeout(ANSWER_PATIENCE, self.skip_answers()).await;
+            input = skipped.unwrap_or(Ok(Vec::new()))?;
+        }
+        while !self.at_end {
+            if input.is_empty() {
+                input.reserve(PIECE_BYTES);
+                match self.read(&mut input).await {
+                    Ok(1..) => {}
+                    _ if self.interactive => return Ok(Ending::Detached),
+                    Ok(0) => self.at_end = true,
+                    Err(error) => return Err(error).context("cannot read the input"),
+                }
+            }
+            let typed = std::mem::take(&mut input);
+            let (keys, detach) =
+                if self.interactive { self.detach_keys.filter(&typed) } else { (typed, false) };
+            if !keys.is_empty() {
+                let count = receipts.sent.get() + 1;
+                receipts.sent.set(count);
+                let ping = Message::Ping(count.to_be_bytes().to_vec().into());
+                if sink.feed(Message::binary(keys)).await.is_err() || sink.send(ping).await.is_err()
+                {
+                    return pending().await;
+                }
+            }
+            if detach {
+                return Ok(Ending::Detached);
+            }
+        }
+        // A script that attaches with no input of its own must not end another's job.
+        if self.started_here || (!self.to_terminal && receipts.sent.get() > 0) {
+            sink.send(Message::text(serde_json::to_string(&Control::CloseStdin)?)).await.ok();
+        }
+        pending().await
+    }
+
+    async fn read(&mut self, input: &mut Vec<u8>) -> io::Result<usize> {
+        loop {
+            match self.stdin.read_buf(input).await {
+                // A terminal that has hung up no longer passes for one.
+                Err(error)
+                    if error.raw_os_error() == Some(nix::libc::EIO)
+                        && io::stdin().is_terminal() =>
+                {
+                    tokio::time::sleep(FOREGROUND_POLL).await;
+                }
+                read => return read,
+            }
+        }
+    }
+
+    /// Replayed output asks the terminal old questions, whose answers the job would take for
+    /// typing. Returns what came after the last answer.
+    async fn skip_answers(&mut self) -> io::Result<Vec<u8>> {
+        let (mut input, last) = (Vec::new(), terminal::STATUS_ANSWER);
+        while self.read(&mut input).await? > 0 {
+            if let Some(at) = input.windows(last.len()).rposition(|window| window == last) {
+                return Ok(input.split_off(at + last.len()));
+            }
+        }
+        Ok(Vec::new())
+    }
+}
+
+/// Whether standard input is `/dev/null`, which a job can have without any relaying.
+pub fn stdin_is_null() -> bool {
+    use rustix::fs::{FileType, fstat, makedev};
+    fstat(io::stdin()).is_ok_and(|stat| {
+        FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
+            && stat.st_rdev == makedev(1, 3)
+    })
+}
