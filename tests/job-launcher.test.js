@@ -183,3 +183,11 @@ test("the packed package installs, for require and import", needs("npm"), async 
   );
   assert.equal(output, "daemonSeedScript,daemonSeedScriptCommand,parseSeedInvocationOutput\n".repeat(2));
 });
+
+test("a daemon whose state was removed makes way for a new one", async (t) => {
+  const launcher = new Launcher(t);
+  assert.match((await launcher.try("true", "--no-start")).stderr, /cannot reach a daemon/);
+  await launcher.call("true");
+  rmSync(dirname(launcher.stateFiles[0]), { recursive: true });
+  assert.equal((await until("a call to work", () => launcher.call("true"))).daemon.reused, false);
+});

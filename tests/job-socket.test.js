@@ -6,9 +6,11 @@ import { existsSync, readdirSync, readFileSync, statSync, writeFileSync } from "
 import { createConnection } from "node:net";
 import { dirname, join } from "node:path";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { daemonSeedScript } from "daemond";
 import { connect, defer, family, needs, procStat, run, startDaemon, until } from "./support/index.ts";
 import { envelope, JobClient, Launcher, startJobs } from "./support/jobs.ts";
+import { heap, MIB } from "./support/usage.ts";
 
 const pick = (object, ...keys) => keys.map((key) => object[key]);
 const workerOf = ({ pid }, name) =>
@@ -213,7 +215,7 @@ test("bad lines are skipped, and a client that half-closes gets its answer in AS
   assert.equal(answer.payload.stdout, "😀\n");
 });
 
-test("a subscriber that stops reading is cut off, and holds nothing back", async (t) => {
+test("a subscriber that stops reading is cut off, and the job goes on", async (t) => {
   const { launcher, client } = await startJobs(t, "--max-job-output-bytes=10");
   const stalled = await JobClient.open(t, launcher.state);
   await stalled.ask("subscribe");
@@ -266,6 +268,10 @@ test("a job whose keeper is killed gets no invented status", async (t) => {
   process.kill(Number(procStat(pid)[1]), "SIGKILL");
   assert.deepEqual(pick(await waited, "status", "exitCode", "signal"), ["exited", null, null]);
   await until("the job to die", () => !procStat(pid));
+  assert.deepEqual(pick(await client.sh("sleep 0.5; kill -9 $PPID; exec sleep 600"), "status", "exitCode"), [
+    "exited",
+    null,
+  ]);
 });
 
 test("JOB_SOCKET serves jobs as the workspace user, without the secret", needs("root", "fuse"), async (t) => {
@@ -288,6 +294,8 @@ test("JOB_SOCKET serves jobs as the workspace user, without the secret", needs("
   assert.equal((await client.ask("wait", { jobId: command.jobId })).stdout, expected);
   assert.equal((await Array.fromAsync((await shell.getExec({ id: command.jobId })).events)).at(-1).code, 0);
   assert.equal((await exec('cat file; echo "[$OTHER]"')).stdout, "made\n[]\n");
+  const own = envelope(await exec("computerd job --sse-port=0 true"));
+  assert.notEqual(own.daemon.pid, daemon.pid);
   await assert.rejects(client.ask("stop"), /also serves a workspace/);
   const stock = [process.execPath, "-e", daemonSeedScript({ socket }), "pwd"];
   const adopted = envelope(await run(stock, { cwd: daemon.mount, env: { TMPDIR: daemon.tmp } }));
@@ -295,6 +303,7 @@ test("JOB_SOCKET serves jobs as the workspace user, without the secret", needs("
 
   await daemon.stop();
   assert.equal(existsSync(socket), false);
+  assert.match((await launcher.try("id", "--socket", socket)).stderr, /the daemon that serves .* is not running/);
   await daemon.start();
   assert.equal(envelope(await launcher.try("true", "--socket", socket, "--protocol-version=9")).token, token);
 });
@@ -306,4 +315,34 @@ test("expired logs leave the disk without being asked for", async (t) => {
   const jobs = join(dirname(launcher.stateFiles[0]), "jobs");
   await until("a sweep", () => readdirSync(jobs).length === 2);
   assert.equal((await client.ask("status", { jobId })).stdout, "lasting\n");
+});
+
+test("a slow subscriber gets every byte, though another client waits for the job", async (t) => {
+  const { client } = await startJobs(t, "--max-job-output-bytes=10");
+  const response = await fetch((await client.ask("health")).sseUrl, { signal: t.signal });
+  const { jobId } = await client.sh("head -c 12000000 /dev/zero", { detach: true });
+  const waited = client.ask("wait", { jobId });
+  let [rest, bytes] = ["", 0];
+  for await (const piece of response.body.pipeThrough(new TextDecoderStream())) {
+    const frames = (rest + piece).split("\n\n");
+    rest = frames.pop();
+    const events = frames.filter((frame) => frame.startsWith("data")).map((frame) => JSON.parse(frame.slice(6)));
+    for (const { chunk = "" } of events) bytes += chunk.length;
+    if (events.at(-1)?.type === "command.exit") break;
+    await sleep(2);
+  }
+  assert.deepEqual([bytes, (await waited).exitCode], [12e6, 0]);
+});
+
+test("replies that are not read take little memory", async (t) => {
+  const { launcher, client } = await startJobs(t);
+  const { jobId } = await client.sh("yes | head -c 5000000", { detach: true });
+  await client.ask("wait", { jobId });
+  const stalled = await JobClient.open(t, launcher.state);
+  stalled.socket.pause();
+  for (let round = 0; round < 20; round++) {
+    for (const type of ["status", "wait"]) stalled.send(type, { jobId }).catch(() => {});
+  }
+  for (let round = 0; round < 3; round++) await client.ask("status", { jobId });
+  assert.ok(heap(workerOf(launcher.state, "rpcd")) < 120 * MIB);
 });

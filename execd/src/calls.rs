@@ -65,7 +65,7 @@ fn list(registry: &Registry, call: &Channel) -> io::Result<()> {
 fn route(registry: &Registry, request: Request, call: Channel) {
     let id = match &request {
         Request::Follow { id, .. }
-        | Request::Read { id }
+        | Request::Read { id, .. }
         | Request::Inspect { id }
         | Request::Signal { id, .. }
         | Request::Write { id, .. }

@@ -34,7 +34,11 @@ struct Follower {
 }
 
 #[derive(Default)]
-pub struct Followers(Vec<Follower>);
+pub struct Followers {
+    active: Vec<Follower>,
+    /// These are sent nothing until the job ends.
+    awaiting_end: Vec<Channel>,
+}
 
 impl Followers {
     pub fn add(&mut self, call: Channel, wanted: Wanted, log: &Log, info: &Info) {
@@ -51,7 +55,7 @@ impl Followers {
         };
         let Ok(reply) = Outgoing::new(&Reply::Ok(info)) else { return };
         let is_snapshot = matches!(wanted, Wanted::Snapshot);
-        self.0.push(Follower {
+        self.active.push(Follower {
             call,
             unsent: [reply].into(),
             cursor,
@@ -61,18 +65,26 @@ impl Followers {
         });
     }
 
+    pub fn add_at_end(&mut self, call: Channel) {
+        self.awaiting_end.push(call);
+    }
+
+    pub fn take_awaiting_end(&mut self) -> Vec<Channel> {
+        std::mem::take(&mut self.awaiting_end)
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.active.is_empty()
     }
 
     /// While a snapshot is being taken, the log must stand still.
     pub fn hold_the_log(&self) -> bool {
-        self.0.iter().any(|follower| follower.is_snapshot && !follower.is_finished)
+        self.active.iter().any(|follower| follower.is_snapshot && !follower.is_finished)
     }
 
     /// The fastest sets the pace. After [`advance`](Self::advance), one with nothing unsent is up to date.
     pub fn want_output(&self) -> bool {
-        let mut live = self.0.iter().filter(|follower| !follower.is_finished).peekable();
+        let mut live = self.active.iter().filter(|follower| !follower.is_finished).peekable();
         !self.hold_the_log()
             && (live.peek().is_none() || live.any(|follower| follower.unsent.is_empty()))
     }
@@ -80,7 +92,7 @@ impl Followers {
     /// Starts a round of reads, whose output goes straight to those with nothing unsent. The last
     /// round is bounded by what the pipes hold, so it may queue behind other updates too.
     pub fn begin_round(&mut self, is_last: bool) {
-        for follower in &mut self.0 {
+        for follower in &mut self.active {
             follower.has_room = !follower.is_finished && (is_last || follower.unsent.is_empty());
         }
     }
@@ -88,7 +100,7 @@ impl Followers {
     /// Offers the output that has just been logged as `seq`.
     pub fn offer(&mut self, seq: u64, stream: Stream, output: Bytes, log: &Log) {
         let update = output_update(seq, stream, output);
-        for follower in &mut self.0 {
+        for follower in &mut self.active {
             if follower.has_room
                 && follower.cursor.next_seq == seq
                 && follower.queue(&update).is_ok()
@@ -100,29 +112,33 @@ impl Followers {
 
     /// Ends every stream here, without an exit.
     pub fn dismiss(&mut self) {
-        self.0.retain_mut(|follower| follower.is_finished || follower.finish(Update::End).is_ok());
+        self.awaiting_end.drain(..).for_each(|call| refuse(&call, Error::Unknown));
+        self.active
+            .retain_mut(|follower| follower.is_finished || follower.finish(Update::End).is_ok());
     }
 
     /// Sends as much as each follower takes, and drops those that are done or gone.
     pub fn advance(&mut self, log: &Log, info: &Info) {
-        self.0.retain_mut(|follower| match follower.advance(log, info) {
+        self.active.retain_mut(|follower| match follower.advance(log, info) {
             Ok(()) => !follower.is_finished,
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         });
     }
 
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.0.iter().map(|follower| match follower.unsent.is_empty() {
+        let active = self.active.iter().map(|follower| match follower.unsent.is_empty() {
             true => PollFd::new(&follower.call, PollFlags::empty()),
             false => PollFd::new(&follower.call, PollFlags::OUT),
-        })
+        });
+        active.chain(self.awaiting_end.iter().map(|call| PollFd::new(call, PollFlags::empty())))
     }
 
     /// `events` are the results for [`poll_fds`](Self::poll_fds).
     pub fn drop_departed(&mut self, events: &[PollFlags]) {
         let mut departed =
             events.iter().map(|events| events.intersects(PollFlags::HUP | PollFlags::ERR));
-        self.0.retain(|_| departed.next() != Some(true));
+        self.active.retain(|_| departed.next() != Some(true));
+        self.awaiting_end.retain(|_| departed.next() != Some(true));
     }
 }
 

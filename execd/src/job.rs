@@ -113,6 +113,9 @@ fn reserve(
     if spec.id.len().max(spec.label.as_ref().map_or(0, String::len)) > MAX_NAME_BYTES {
         return Err(Error::Invalid(format!("an id may have at most {MAX_NAME_BYTES} bytes")));
     }
+    if spec.id.is_empty() {
+        return Err(Error::Invalid("an id may not be empty".into()));
+    }
     let cgroup = Cgroup::create(keeper.config, spec.limits)?;
     let failed = |error: io::Error| Error::Failed(format!("cannot create the job's log: {error}"));
     match keeper.registry.claim(&spec.id) {
@@ -148,6 +151,9 @@ impl Job<'_> {
             self.followers.advance(&self.log, &self.info);
             if let Some(outcome) = self.due_outcome() {
                 self.end(outcome);
+                for call in self.followers.take_awaiting_end() {
+                    self.follow(call, Wanted::Snapshot);
+                }
                 self.followers.advance(&self.log, &self.info);
             }
             let is_over = self.has_ended() && self.followers.is_empty();
@@ -299,6 +305,7 @@ impl Job<'_> {
         let ended = self.has_ended();
         let reply = match request {
             Request::Follow { from, .. } => return self.follow(call, Wanted::From(from)),
+            Request::Read { at_end: true, .. } if !ended => return self.followers.add_at_end(call),
             Request::Read { .. } => return self.follow(call, Wanted::Snapshot),
             Request::Inspect { .. } => return answer(&call, Ok(&self.info)),
             Request::Signal { signal, after_end, .. } => self.signal(signal, !ended || after_end),

@@ -92,6 +92,7 @@ impl<'a> Launcher<'a> {
                     .each_ref()
                     .map(|fd| fd.as_ref().map_or(self.null.as_fd(), AsFd::as_fd)),
                 terminal: matches!(spec.stdin, Stdin::Terminal(_)),
+                open_files: self.config.open_files,
                 cgroup: procs.as_ref().map(AsFd::as_fd),
             };
             let spawned = self.with_command_oom_score(|| sys::spawn(&command));

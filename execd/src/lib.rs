@@ -27,7 +27,6 @@ use anyhow::Context;
 use ipc::Channel;
 use ipc::config::ExecdConfig;
 use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit};
 
 /// Serves until the supervisor says stop. The process is already confined, and has one thread.
 pub fn run(mut config: ExecdConfig, control: Channel) -> anyhow::Result<()> {
@@ -45,11 +44,8 @@ pub fn run(mut config: ExecdConfig, control: Channel) -> anyhow::Result<()> {
     // Several spare keepers wake for one call.
     rustix::io::ioctl_fionbio(config.calls.as_fd(), true)?;
 
-    // Commands inherit these.
+    // Commands inherit it.
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let open_files = rustix::process::getrlimit(Resource::Nofile);
-    let open_files = Rlimit { current: Some(config.open_files), ..open_files };
-    rustix::process::setrlimit(Resource::Nofile, open_files).context("cannot set RLIMIT_NOFILE")?;
 
     pool::Pool::new(config, control)?.run()
 }

@@ -96,6 +96,10 @@ impl Pool {
             if reported || child_ended {
                 self.read_reports();
             }
+            if std::env::current_dir().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+                let reason = format!("{:?} was removed, so no job can start", self.config.jobs_dir);
+                return Ok(self.control.send(&Report::Fatal(reason))?);
+            }
             if child_ended {
                 self.reap()?;
             }

@@ -20,6 +20,8 @@ use crate::log::{Extent, HEADER_BYTES, Log};
 const LOG: &str = "log";
 const SOCKET: &str = "sock";
 const MAX_RETENTION: Duration = Duration::from_secs(10 * 365 * 86_400);
+/// Time for the followers of a killed keeper to ask again.
+const MIN_LOST_RETENTION: Duration = Duration::from_secs(10);
 
 /// Written when the job starts and when it ends.
 #[derive(Serialize, Deserialize)]
@@ -77,13 +79,9 @@ impl Registry {
     /// Records `info`. If it holds an exit, the id is free from then on.
     pub fn save(&self, info: &Info, log: &Log, retention: Duration) -> io::Result<()> {
         let retention = retention.min(MAX_RETENTION);
-        let mut bytes = vec![0; 2];
-        codec::encode(&Header { info: info.clone(), extent: log.extent(), retention }, &mut bytes)?;
-        assert!(bytes.len() as u64 <= HEADER_BYTES, "every text in a header has a limit");
-        let length = (bytes.len() - 2) as u16;
-        bytes[..2].copy_from_slice(&length.to_le_bytes());
+        let header = Header { info: info.clone(), extent: log.extent(), retention };
         self.locked(|| {
-            let written = log.file().write_all_at(&bytes, 0);
+            let written = write_header(log.file(), &header);
             if info.exit.is_some() {
                 log.file().unlock()?;
                 // The file's time is when it expires, so that a sweep need not open it.
@@ -152,26 +150,35 @@ fn remove(log: &Path) -> io::Result<()> {
 
 /// Removes the job instead if it has expired, or ended without a header.
 fn load(path: &Path) -> io::Result<(bool, Option<Entry>)> {
-    let file = match File::open(path) {
+    let file = match File::options().read(true).write(true).open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok((false, None)),
         opened => opened?,
     };
     let running = is_running(&file)?;
     let mut header = read_header(&file);
     if !running {
-        let mut expires = file.metadata()?.modified()?;
         if let Some(header) = header.as_mut().filter(|header| header.info.exit.is_none()) {
-            expires += header.retention;
             header.info.last_seq += 1;
             header.info.exit =
                 Some(Exit { outcome: Outcome::Lost, cause: None, usage: Usage::default() });
+            write_header(&file, header)?;
+            file.set_modified(SystemTime::now() + header.retention.max(MIN_LOST_RETENTION))?;
         }
-        if header.is_none() || expires <= SystemTime::now() {
+        if header.is_none() || file.metadata()?.modified()? <= SystemTime::now() {
             return remove(path).map(|()| (false, None));
         }
     }
     let entry = |header: Header| Entry { info: header.info, log: Log::new(file, header.extent) };
     Ok((running, header.map(entry)))
+}
+
+fn write_header(file: &File, header: &Header) -> io::Result<()> {
+    let mut bytes = vec![0; 2];
+    codec::encode(header, &mut bytes)?;
+    assert!(bytes.len() as u64 <= HEADER_BYTES, "every text in a header has a limit");
+    let length = (bytes.len() - 2) as u16;
+    bytes[..2].copy_from_slice(&length.to_le_bytes());
+    file.write_all_at(&bytes, 0)
 }
 
 fn read_header(file: &File) -> Option<Header> {

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
@@ -126,6 +127,8 @@ pub struct Command<'a> {
     /// None of these is below 3.
     pub stdio: [BorrowedFd<'a>; 3],
     pub terminal: bool,
+    /// The soft `RLIMIT_NOFILE`.
+    pub open_files: u64,
     /// The `cgroup.procs` to join.
     pub cgroup: Option<BorrowedFd<'a>>,
 }
@@ -193,6 +196,8 @@ fn attach(command: &Command<'_>) -> nix::Result<()> {
     unistd::dup2_stdin(command.stdio[0])?;
     unistd::dup2_stdout(command.stdio[1])?;
     unistd::dup2_stderr(command.stdio[2])?;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, command.open_files.min(most), most)?;
     if command.terminal {
         rustix::process::ioctl_tiocsctty(command.stdio[0])
             .map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;

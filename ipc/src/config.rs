@@ -91,7 +91,6 @@ pub struct FuseConnection {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExecdConfig {
-    pub workspace_user: User,
     pub default_cwd: PathBuf,
     pub shell: PathBuf,
     /// What every job gets, complete with `HOME`, `USER` and the `COMPUTER_VAR_*` values.

@@ -22,8 +22,9 @@ pub enum Request {
     /// answer while the job runs, and by [`Update::Failed`] once it has ended.
     Follow { id: String, from: Position },
     /// Answer: `Reply<Info>`, then [`Update`]s with all that the log holds at that moment, gaps
-    /// or not. The job is held back until they have been read.
-    Read { id: String },
+    /// or not. The job is held back until they have been read. With `at_end`, the moment is the
+    /// job's end, and the caller does not set its pace meanwhile.
+    Read { id: String, at_end: bool },
     /// Answer: `Reply<Info>`.
     Inspect { id: String },
     /// Answer: a `Some(Info)` for each job, in no order, then `None`. The counters and `stdin` of

@@ -3,7 +3,7 @@ export interface SeedCommandOptions {
   argvEncoding?: "quoted" | "base64";
 }
 
-/** But for `name`, `socket` and `binary`, these take effect only when a daemon is started. */
+/** But for `name`, `socket`, `noStart` and `binary`, these take effect only when a daemon is started. */
 export interface SeedScriptConfig extends SeedCommandOptions {
   /** With the working directory, this decides which daemon is used. Default: `daemond-seed`. */
   name?: string;
@@ -16,6 +16,8 @@ export interface SeedScriptConfig extends SeedCommandOptions {
   maxJobOutputBytes?: number;
   /** How long a detached job is kept after its end. Default: 10 minutes. */
   jobRetentionMs?: number;
+  /** Fail if no daemon is running, instead of starting one. For a socket that `JOB_SOCKET` names. */
+  noStart?: boolean;
   /** Where the binary is in the sandbox. Default: `computerd`, found through `PATH`. */
   binary?: string;
 }

@@ -15,6 +15,7 @@ function launcher(config) {
   if (config?.name?.trim()) words.push(`--name=${config.name}`);
   if (config?.socket) words.push(`--socket=${config.socket}`);
   if (config?.sseStrictPort === true) words.push("--sse-strict-port");
+  if (config?.noStart === true) words.push("--no-start");
   for (const [key, flag, most] of NUMBERS) {
     const value = config?.[key];
     if (value === undefined) continue;

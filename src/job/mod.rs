@@ -7,7 +7,7 @@ use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use clap::{Arg, Args};
 use serde_json::{Value, json};
 use supervisor::job_only;
@@ -24,6 +24,10 @@ const RETRY_DELAY: Duration = Duration::from_millis(5);
 pub struct Launcher {
     #[command(flatten)]
     settings: JobSettings,
+
+    /// Fail if no daemon is running, instead of starting one
+    #[arg(long)]
+    no_start: bool,
 
     /// A JSON request, "b64:" and the base64 of one, or a program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
@@ -58,7 +62,8 @@ impl Launcher {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let request = Request::parse(self.payload)?;
         let directory = std::env::current_dir().context("cannot find the working directory")?;
-        let mut daemon = reach(&Place::new(&self.settings, directory)?, self.settings)?;
+        let mut daemon =
+            reach(&Place::new(&self.settings, directory)?, self.settings, !self.no_start)?;
         let token = daemon.token()?.to_owned();
         let message = json!({ "id": request.id, "type": request.kind, "token": token, "payload": request.payload });
         let reply = daemon
@@ -79,11 +84,12 @@ impl Launcher {
     }
 }
 
-fn reach(place: &Place, mut settings: JobSettings) -> anyhow::Result<Daemon> {
+fn reach(place: &Place, mut settings: JobSettings, may_start: bool) -> anyhow::Result<Daemon> {
     let (deadline, mut started) = (Instant::now() + HEALTH_TIMEOUT, false);
     let mut lock = None;
     loop {
         let Some(mut connection) = Connection::open(&place.socket)? else {
+            ensure!(may_start, "cannot reach a daemon on {:?}", place.socket);
             if started {
                 let log = std::fs::read_to_string(job_only::log_path(place)).unwrap_or_default();
                 return Err(anyhow!("the daemon did not start: {}", log.trim_end()));
@@ -91,7 +97,11 @@ fn reach(place: &Place, mut settings: JobSettings) -> anyhow::Result<Daemon> {
             match lock.take() {
                 // Another launcher may have started one by the time that the lock is free.
                 None => lock = Some(place.lock()?),
-                Some(_lock) => started = job_only::spawn(place, &settings).map(|()| true)?,
+                Some(lock) => {
+                    place.ensure_unreserved(&lock)?;
+                    job_only::spawn(place, &settings)?;
+                    started = true;
+                }
             }
             continue;
         };
@@ -108,7 +118,11 @@ fn reach(place: &Place, mut settings: JobSettings) -> anyhow::Result<Daemon> {
         };
         let health: Value = serde_json::from_str(reply.payload()?.get())?;
         let mut daemon = Daemon { connection, health, reused: !started };
-        if started || daemon.health["version"] == settings.job_protocol_version || !daemon.stop()? {
+        if started
+            || !may_start
+            || daemon.health["version"] == settings.job_protocol_version
+            || !daemon.stop()?
+        {
             return Ok(daemon);
         }
         settings.job_sse_port = daemon.sse_port().unwrap_or(settings.job_sse_port);

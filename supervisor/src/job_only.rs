@@ -77,7 +77,6 @@ fn plan(place: &Place, socket: JobSocketConfig, logging: &LogSettings) -> anyhow
     place.make_private(&jobs_dir)?;
     let (to_execd, calls) = link()?;
     let execd = ExecdConfig {
-        workspace_user: users.workspace.user.clone(),
         default_cwd: place.directory.clone(),
         shell: "/bin/sh".into(),
         env: Vec::new(),

@@ -77,7 +77,12 @@ impl Place {
         let hash = short_hash(format!("{name}:{directory_hash}").as_bytes());
         let mut variables = ["TMPDIR", "TMP", "TEMP"].into_iter().filter_map(std::env::var_os);
         let temporary = variables.find(|value| !value.is_empty()).unwrap_or("/tmp".into());
-        let root = std::path::absolute(temporary)?.join(".computesdk");
+        let (mut root, user) = (std::path::absolute(temporary)?.join(".computesdk"), geteuid());
+        // Root's own daemon has closed it to everyone else.
+        let is_roots = |found: fs::Metadata| found.uid() == 0 && found.mode() & 0o777 == 0o700;
+        if !user.is_root() && root.symlink_metadata().is_ok_and(is_roots) {
+            root.set_file_name(format!(".computesdk-{}", user.as_raw()));
+        }
         let usual_socket = || root.join(format!("seed-sockets/{hash}.sock"));
         Ok(Self {
             socket: settings.job_socket.clone().unwrap_or_else(usual_socket),
@@ -104,10 +109,25 @@ impl Place {
                 ensure_own(directory, owner)?;
             }
         }
-        let lock =
-            open_own(&self.socket.with_added_extension("lock"), OFlags::CREATE | OFlags::RDWR)?;
+        let lock = open_own(&self.lock_path(), OFlags::CREATE | OFlags::RDWR)?;
         lock.lock()?;
         Ok(lock)
+    }
+
+    /// Fails if a daemon with a workspace has used the socket. Jobs that were meant for it must not
+    /// run as the launcher's user while it is down, nor keep it from starting again.
+    pub fn ensure_unreserved(&self, lock: &File) -> anyhow::Result<()> {
+        ensure!(
+            lock.metadata()?.len() == 0,
+            "the daemon that serves {:?} is not running; to start a job daemon there instead, remove {:?}",
+            self.socket,
+            self.lock_path()
+        );
+        Ok(())
+    }
+
+    fn lock_path(&self) -> PathBuf {
+        self.socket.with_added_extension("lock")
     }
 
     /// Makes `directory`, and those above it up to the root, the user's alone.
@@ -214,13 +234,14 @@ pub fn open(
         return Ok(None);
     }
     let place = Place::new(settings, directory)?;
-    let _lock = place.lock()?;
+    let mut lock = place.lock()?;
     // Anyone can spoil the temporary directory, which must not keep the workspace from starting.
     let token = place
         .token()
         .inspect_err(|error| tracing::warn!("the job token will not be saved: {error:#}"))
         .ok();
     let config = place.bind(settings, token.clone().map_or_else(new_token, Ok)?)?;
+    lock.write_all(b"Reserved by JOB_SOCKET.\n")?;
     if token.is_some() {
         place.write_state(&config)?;
     }

@@ -152,7 +152,6 @@ pub fn prepare(
     mountd.env.push(("SQLITE_TMPDIR".into(), state_dir.into()));
 
     let execd = ExecdConfig {
-        workspace_user: users.workspace.user.clone(),
         default_cwd,
         shell: settings.exec_shell.clone(),
         env: users.command_environment(&home),

@@ -1,6 +1,7 @@
-//! Who hears of what jobs do. No subscriber holds a job back: one that falls far behind is cut off.
+//! Who hears of what jobs do. A slow subscriber sets their pace; one that stops reading is cut off.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -14,6 +15,13 @@ use super::{json, now_ms};
 const CHANNEL: &str = "daemon";
 /// Of events that one connection has not read. Connections share the bytes of an event.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
+/// Output pauses at this backlog, until the connection has read [`CATCH_UP_BYTES`] of it.
+const PAUSE_BYTES: usize = 8 << 20;
+const CATCH_UP_BYTES: usize = 1 << 20;
+const MAX_PAUSE: Duration = Duration::from_secs(3);
+const PAUSE_CHECK_INTERVAL: Duration = Duration::from_millis(2);
+/// That one connection may hold in memory. More wait to be taken.
+const MAX_SNAPSHOTS: usize = 4;
 
 pub enum Outbound {
     Event(Bytes),
@@ -28,6 +36,8 @@ pub type Queued = (Outbound, OwnedSemaphorePermit);
 pub struct Outbox {
     queue: mpsc::UnboundedSender<Queued>,
     room: Arc<Semaphore>,
+    paused_since: Arc<Mutex<Option<Instant>>>,
+    pub snapshots: Arc<Semaphore>,
     /// Cancelled when the connection has closed, or must.
     pub closed: CancellationToken,
 }
@@ -36,7 +46,9 @@ impl Outbox {
     pub fn new() -> (Self, mpsc::UnboundedReceiver<Queued>) {
         let (queue, receiver) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(MAX_BACKLOG_BYTES));
-        (Self { queue, room, closed: CancellationToken::new() }, receiver)
+        let snapshots = Arc::new(Semaphore::new(MAX_SNAPSHOTS));
+        let (paused_since, closed) = Default::default();
+        (Self { queue, room, paused_since, snapshots, closed }, receiver)
     }
 
     pub fn respond(&self, response: Response, turn: OwnedSemaphorePermit) {
@@ -46,11 +58,27 @@ impl Outbox {
     fn notify(&self, event: &Bytes) {
         match self.room.clone().try_acquire_many_owned(event.len().min(MAX_BACKLOG_BYTES) as u32) {
             Ok(room) => drop(self.queue.send((Outbound::Event(event.clone()), room))),
-            Err(_) => {
-                tracing::warn!("closing a subscriber that is {MAX_BACKLOG_BYTES} bytes behind");
-                self.closed.cancel();
-            }
+            Err(_) => self.cut_off(),
         }
+    }
+
+    fn needs_pause(&self) -> bool {
+        let backlog = MAX_BACKLOG_BYTES - self.room.available_permits();
+        let mut since = self.paused_since.lock();
+        if backlog >= PAUSE_BYTES {
+            since.get_or_insert_with(Instant::now);
+        } else if backlog <= PAUSE_BYTES - CATCH_UP_BYTES {
+            *since = None;
+        }
+        if since.is_some_and(|since| since.elapsed() > MAX_PAUSE) {
+            self.cut_off();
+        }
+        since.is_some() && !self.closed.is_cancelled()
+    }
+
+    fn cut_off(&self) {
+        tracing::warn!("closing a subscriber that does not read its events");
+        self.closed.cancel();
     }
 }
 
@@ -93,6 +121,13 @@ impl Subscribers {
             .lock()
             .iter()
             .any(|subscription| subscription.outbox.queue.same_channel(&outbox.queue))
+    }
+
+    /// Waits until every subscriber can take more output, or has been cut off.
+    pub async fn keep_pace(&self) {
+        while self.0.lock().iter().filter(|each| each.outbox.needs_pause()).count() > 0 {
+            tokio::time::sleep(PAUSE_CHECK_INTERVAL).await;
+        }
     }
 
     /// `details` makes an object, and is not called if nobody listens.

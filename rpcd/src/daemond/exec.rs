@@ -157,6 +157,7 @@ impl Publisher {
     async fn next(&mut self) -> Reply<Option<(u64, Event)>> {
         let next = self.follower.next().await?;
         let (subscribers, origin) = (&self.server.subscribers, &self.origin);
+        subscribers.keep_pace().await;
         let chunk = |output| json!({ "chunk": String::from_utf8_lossy(output) });
         match next.as_ref().map(|(_, event)| event) {
             Some(Event::Exit(exit)) => {

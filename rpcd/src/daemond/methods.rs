@@ -1,13 +1,16 @@
 //! What each type of request does.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
+use ipc::AsyncChannel;
 use ipc::control::Report;
-use ipc::jobs::{Error, Position, Reply, Request};
+use ipc::jobs::{Error, Info, Reply, Request};
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::connection::{Answer, Response};
 use super::events::Outbox;
@@ -57,9 +60,9 @@ async fn dispatch(
         }
         "wait" | "status" | "kill" | "stdin" | "closeStdin" => {
             let id = json::text(&payload["jobId"]).or_else(|| json::text(&payload[kind]));
-            let job = Job { server, id: id.unwrap_or_default() };
+            let job = Job { server, outbox, id: id.unwrap_or_default() };
             let snapshot = match kind {
-                "wait" => job.wait(payload, outbox).await,
+                "wait" => job.wait(payload).await,
                 "status" => job.snapshot().await,
                 "kill" => job.kill(&payload["signal"]).await,
                 "stdin" => job.write(payload).await,
@@ -85,57 +88,52 @@ fn health(server: &Server) -> Answer {
 
 struct Job<'a> {
     server: &'a Server,
+    outbox: &'a Outbox,
     id: String,
 }
 
 impl Job<'_> {
     async fn snapshot(&self) -> Reply<Snapshot> {
-        Snapshot::take(&self.server.jobs, &self.id, self.server.config.max_output_bytes as usize)
-            .await
+        // The slot comes first, since a running job stands still while its log is read.
+        let slot = self.slot().await;
+        Snapshot::read(self.open_log(false).await?, self.tail_bytes(), slot).await
     }
 
-    /// Adds events as they come, since an attached job is forgotten the moment that it ends.
-    async fn wait(&self, payload: &Value, outbox: &Outbox) -> Reply<Snapshot> {
-        let mut snapshot = self.snapshot().await?;
-        let until_exit = async {
-            while snapshot.info.exit.is_none() {
-                match self.catch_up(&mut snapshot).await {
-                    Err(Error::Truncated) => snapshot = self.snapshot().await?,
-                    result => result?,
-                }
-            }
-            Ok(())
-        };
-        let patience =
-            json::milliseconds(&payload["timeoutMs"]).unwrap_or(std::time::Duration::MAX);
-        tokio::select! {
-            result = until_exit => result?,
-            () = tokio::time::sleep(patience) => {}
-            () = outbox.closed.cancelled() => {}
+    async fn wait(&self, payload: &Value) -> Reply<Snapshot> {
+        let patience = json::milliseconds(&payload["timeoutMs"]).unwrap_or(Duration::MAX);
+        let ended = tokio::time::timeout(patience, self.open_log(true));
+        match self.outbox.closed.run_until_cancelled(ended).await {
+            Some(Ok(Ok(log))) => Snapshot::read(log, self.tail_bytes(), self.slot().await).await,
+            // The time is up, or the job's keeper was killed.
+            Some(_) => self.snapshot().await,
+            None => Err(Error::Failed("the connection has closed".into())),
         }
-        Ok(snapshot)
     }
 
-    async fn catch_up(&self, snapshot: &mut Snapshot) -> Reply<()> {
-        let from = Position::After(snapshot.info.last_seq);
-        let mut follower = self.server.jobs.follow(self.id.clone(), from).await?;
-        while snapshot.info.exit.is_none() {
-            let (seq, event) = follower.next().await?.ok_or(Error::Unknown)?;
-            snapshot.add(seq, &event);
-        }
-        Ok(())
+    async fn open_log(&self, at_end: bool) -> Reply<(Info, AsyncChannel)> {
+        self.server.jobs.open(&Request::Read { id: self.id.clone(), at_end }).await
+    }
+
+    async fn slot(&self) -> Option<OwnedSemaphorePermit> {
+        self.outbox.snapshots.clone().acquire_owned().await.ok()
+    }
+
+    fn tail_bytes(&self) -> usize {
+        self.server.config.max_output_bytes as usize
     }
 
     async fn kill(&self, signal: &Value) -> Reply<Snapshot> {
-        // Taken first, since the signal may end an attached job, which is then forgotten.
-        let snapshot = self.snapshot().await?;
+        // The signal may end an attached job, which is then forgotten.
+        let before = self.server.jobs.ask(&Request::Inspect { id: self.id.clone() }).await;
         let name =
             json::text(signal).filter(|name| !name.is_empty()).unwrap_or_else(|| "TERM".into());
         if let Some(signal) = signal_number(&name).or_else(|| name.parse().ok()) {
-            let _ =
-                self.ask(Request::Signal { id: self.id.clone(), signal, after_end: true }).await;
+            match self.ask(Request::Signal { id: self.id.clone(), signal, after_end: true }).await {
+                Ok(()) | Err(Error::Invalid(_) | Error::Unknown) => {}
+                Err(error) => return Err(error),
+            }
         }
-        Ok(snapshot)
+        self.snapshot().await.or_else(|error| Ok(Snapshot::empty(before.or(Err(error))?, 0)))
     }
 
     async fn write(&self, payload: &Value) -> Reply<Snapshot> {

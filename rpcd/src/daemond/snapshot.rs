@@ -2,14 +2,16 @@
 
 use std::io;
 
-use ipc::jobs::{Cause, Event, Exit, Info, Outcome, Program, Reply, Request, Update};
+use ipc::AsyncChannel;
+use ipc::jobs::{Cause, Event, Exit, Info, Outcome, Program, Reply, Update};
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::json;
-use crate::jobs::{Jobs, lost};
+use crate::jobs::lost;
 
 /// Escaped, output grows up to sixfold, so it is written in pieces.
 const PIECE_BYTES: usize = 64 << 10;
@@ -22,17 +24,30 @@ pub struct Snapshot {
     stdout: String,
     stderr: String,
     combined: String,
+    /// Its share of the connection's memory.
+    _slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Snapshot {
     /// Holds none of the output so far.
     pub fn empty(info: Info, limit: usize) -> Self {
-        Self { info, limit, stdout: String::new(), stderr: String::new(), combined: String::new() }
+        Self {
+            info,
+            limit,
+            stdout: String::new(),
+            stderr: String::new(),
+            combined: String::new(),
+            _slot: None,
+        }
     }
 
-    pub async fn take(jobs: &Jobs, id: &str, limit: usize) -> Reply<Self> {
-        let (info, mut call): (Info, _) = jobs.open(&Request::Read { id: id.to_owned() }).await?;
-        let mut snapshot = Self::empty(info.clone(), limit);
+    /// Reads the log from a call that `info` has answered.
+    pub async fn read(
+        (info, mut call): (Info, AsyncChannel),
+        limit: usize,
+        slot: Option<OwnedSemaphorePermit>,
+    ) -> Reply<Self> {
+        let mut snapshot = Self { _slot: slot, ..Self::empty(info.clone(), limit) };
         loop {
             match call.recv().await.map_err(lost)? {
                 Update::Event { seq, event } => snapshot.add(seq, &event),
