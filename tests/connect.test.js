@@ -8,6 +8,7 @@ import * as https from "node:https";
 import { join } from "node:path";
 import { test } from "node:test";
 import { WebSocketServer } from "ws";
+import { Host } from "./support/host.ts";
 import { connect, defer, needs, scratch, session, sh, startDaemon, within } from "./support/index.ts";
 
 /** `health` answers probes; `upgrade` takes the place of a proper handshake. */
@@ -143,4 +144,39 @@ test("over TLS, by name, only to a host whose certificate is trusted", needs("op
   const [status, text] = await post(daemon, { base: (await host("unknown")).base, healthTimeoutMs: 2000 });
   assert.equal(status, 502);
   assert.match(text, /invalid peer certificate/);
+});
+
+test("a replaced session with a call still running is over before the next one fetches", async (t) => {
+  const daemon = await startDaemon(t);
+  const server = await startHost(t);
+  const clients = [];
+  const dial = async () => {
+    const dialled = server.dialled();
+    await post(daemon, { base: server.base });
+    return (await dialled)[0];
+  };
+  const host = new Host(t, daemon, async () => {
+    const socket = await dial();
+    clients.push(socket);
+    // The daemon is not told when the host gives a socket up.
+    return Object.assign(socket, { close() {}, terminate() {} });
+  });
+  await host.sh("echo a > a");
+  await host.write("f", "old");
+  await host.push();
+  const [first] = clients;
+  const pushes = [];
+  const send = first.send.bind(first);
+  // The next push never gets its stream's end.
+  first.send = (text) =>
+    text.includes('["close"]') ? pushes.push(first.emit("close", 1006, Buffer.alloc(0))) : send(text);
+  await host.write("g", "cut");
+  await host.push().catch(() => {});
+  await host.write("f", "new");
+  await host.pull();
+  assert.equal(await host.read("f"), "new");
+  // This finishes the push that was cut, and no more.
+  await host.push();
+  assert.equal(await host.sh("cat f g"), "newcut");
+  assert.deepEqual([pushes.length, clients.length], [1, 2]);
 });

@@ -66,6 +66,7 @@ struct Plan {
 
 impl Cp {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        rpcd::keep_chunk_buffers();
         let remote = Remote(self.target.client()?);
         let upload = self.destination.strip_prefix(':');
         ensure!(

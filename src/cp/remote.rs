@@ -1,7 +1,7 @@
 //! The workspace's end of a copy.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 
 use anyhow::{Context, bail};
 use hyper::Method;
@@ -13,7 +13,7 @@ use rpcd::dial::{Answer, Body};
 use super::{Place, Plan, Side, Step};
 use crate::client::{Client, printable, read_json};
 
-const PIECE_BYTES: u64 = 512 << 10;
+const PIECE_BYTES: usize = 512 << 10;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 pub struct Remote(pub Client);
@@ -91,8 +91,8 @@ impl Remote {
 /// Reads block, since this process has nothing else to do meanwhile.
 fn pieces(file: File, progress: ProgressBar) -> Body {
     let next = move || -> io::Result<_> {
-        let mut piece = Vec::with_capacity(PIECE_BYTES as usize);
-        progress.inc((&file).take(PIECE_BYTES).read_to_end(&mut piece)? as u64);
+        let mut piece = Vec::with_capacity(PIECE_BYTES);
+        progress.inc(rustix::io::read(&file, rustix::buffer::spare_capacity(&mut piece))? as u64);
         Ok((!piece.is_empty()).then_some(piece))
     };
     Body::from_stream(futures_util::stream::iter(std::iter::from_fn(move || next().transpose())))

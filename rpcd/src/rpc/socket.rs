@@ -140,6 +140,10 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
             Poll::Ready(Some(Err(error))) => return Poll::Ready(Ending::Broken(error)),
         }
     }
+    if session.is_behind() {
+        // The answer to a ping may be among what is left unread.
+        peer.presence().heard.store(true, Relaxed);
+    }
     let mut send = || loop {
         ready!(socket.poll_ready_unpin(context))?;
         if peer.presence().ping_due.swap(false, Relaxed) {
