@@ -23,6 +23,9 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 /** The mount is nodev and makes no device nodes. link_count_max skips itself: libc knows no limit for FUSE. */
 const RULED_OUT = /::(block|char)$|^link::link_count_max$/;
 
+/** fsx never unmaps what it reads through a mapping, so one long run gets ever slower. */
+const FSX_BATCH = 5000;
+
 const FSX_SETTINGS = `
 flen = 1300000
 [weights]
@@ -70,18 +73,11 @@ test("fsx runs clean while a host pulls its file", needs("fuse", "fsx"), async (
   writeFileSync(`${daemon.dir}/fsx.toml`, FSX_SETTINGS);
   const operations = setting("FSX_OPERATIONS", 10_000);
   const fsx = async (dir) => {
-    const options = [
-      "-f",
-      `${daemon.dir}/fsx.toml`,
-      "-N",
-      `${operations}`,
-      "-S",
-      `${setting("SEED", 1)}`,
-      "-P",
-      daemon.tmp,
-    ];
-    const output = await run(["fsx", ...options, `${dir}/exercised`], { timeoutMs: 300_000 + 20 * operations });
-    assert.match(succeeded("fsx", output), /A-OK/);
+    for (let done = 0, seed = setting("SEED", 1); done < operations; done += FSX_BATCH, seed++) {
+      const count = Math.min(FSX_BATCH, operations - done);
+      const options = ["-f", `${daemon.dir}/fsx.toml`, "-N", `${count}`, "-S", `${seed}`, "-P", daemon.tmp];
+      assert.match(succeeded(`fsx with seed ${seed}`, await run(["fsx", ...options, `${dir}/exercised`])), /A-OK/);
+    }
   };
   const exercised = Promise.all([fsx(daemon.tmp), fsx(daemon.mount)]).then(() => true);
   while (!(await Promise.race([exercised, sleep(operations / 50)]))) await host.pull();
