@@ -1,5 +1,6 @@
 //! What computerd's processes share: messages, links and confinement.
 
+pub mod allocator;
 pub mod channel;
 pub mod codec;
 pub mod config;

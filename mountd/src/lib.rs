@@ -59,6 +59,7 @@ pub fn run(config: MountdConfig, mut control: Channel) -> Result<()> {
 }
 
 fn start(config: &MountdConfig) -> Result<Arc<Workspace>> {
+    ipc::allocator::keep_chunk_buffers();
     // Growing the descriptor table stalls a process with threads for milliseconds at a time.
     drop(rustix::io::fcntl_dupfd_cloexec(&config.tree, descriptor_share().min(4096) as i32 - 1)?);
     let files = Arc::new(Files::open(config)?);

@@ -1,6 +1,5 @@
 //! The worker that speaks the outside protocols.
 
-mod allocator;
 pub mod api;
 pub mod capnweb;
 mod daemon;
@@ -20,14 +19,13 @@ use ipc::config::{JobSocketConfig, RpcdConfig};
 use ipc::control::{Order, Report, Status};
 use ipc::link::Dialer;
 
-pub use crate::allocator::keep_chunk_buffers;
 use crate::daemon::Daemon;
 pub use crate::http::dial;
 pub use crate::jobs::signal_number;
 
 /// Serves until the supervisor says stop. The process is already confined.
 pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {
-    keep_chunk_buffers();
+    ipc::allocator::keep_chunk_buffers();
     block_on(async {
         let listener = std::net::TcpListener::from(config.listener.clone().into_owned()?);
         listener.set_nonblocking(true)?;

@@ -66,7 +66,7 @@ struct Plan {
 
 impl Cp {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        rpcd::keep_chunk_buffers();
+        ipc::allocator::keep_chunk_buffers();
         let remote = Remote(self.target.client()?);
         let upload = self.destination.strip_prefix(':');
         ensure!(

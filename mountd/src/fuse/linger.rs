@@ -3,11 +3,16 @@
 //! Waking a sleeping core costs more than most requests do, and a busy command waits for it on
 //! every one of them.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use ipc::Fd;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::arena::Cell;
+use super::fs::Fs;
 
 const LONGEST_WAIT: Duration = Duration::from_micros(100);
 /// After this many waits in vain, only every `RETRY`th answer is followed by one.
@@ -28,7 +33,7 @@ impl Linger {
         Self { device, has_spare_core, misses: AtomicU32::new(0) }
     }
 
-    pub fn until_next_request(&self) {
+    fn until_next_request(&self) {
         let misses = self.misses.load(Ordering::Relaxed);
         let is_worth_it =
             self.has_spare_core && (misses < MAX_MISSES || misses.is_multiple_of(RETRY));
@@ -47,5 +52,42 @@ impl Linger {
             rustix::thread::sched_yield();
         }
         false
+    }
+}
+
+/// The filesystem, locked for one request. Drop it after the answer.
+pub struct Entered<'a> {
+    fs: MutexGuard<'a, Fs>,
+    _then: Lingering<'a>,
+}
+
+impl<'a> Entered<'a> {
+    pub fn new(fs: &'a Mutex<Fs>, linger: &'a Linger, request: u64) -> Self {
+        let mut fs = fs.lock();
+        fs.requests += 1;
+        fs.nodes.arena.set(Cell::LatestRequest, request);
+        Self { fs, _then: Lingering(linger) }
+    }
+}
+
+struct Lingering<'a>(&'a Linger);
+
+impl Drop for Lingering<'_> {
+    fn drop(&mut self) {
+        self.0.until_next_request();
+    }
+}
+
+impl Deref for Entered<'_> {
+    type Target = Fs;
+
+    fn deref(&self) -> &Fs {
+        &self.fs
+    }
+}
+
+impl DerefMut for Entered<'_> {
+    fn deref_mut(&mut self) -> &mut Fs {
+        &mut self.fs
     }
 }

@@ -3,6 +3,7 @@
 mod announce;
 mod arena;
 mod content;
+mod convert;
 mod fs;
 mod linger;
 mod listing;

@@ -1,32 +1,30 @@
-//! Adapts the filesystem to fuser: types, cache lifetimes, and what is left to the kernel.
+//! Answers fuser's requests: which operation each is, and for how long the kernel may cache it.
 
 use std::ffi::OsStr;
 use std::io;
-use std::ops::{Deref, DerefMut};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use fuser::{
-    CopyFileRangeFlags, FallocateFlags, FileAttr, FileHandle, FileType, FopenFlags, Forget,
-    Generation, INodeNo, InitFlags, KernelConfig, LockOwner, Mode, OpenFlags, Owner, RenameFlags,
-    ReplyAttr, ReplyCopyFileRange, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty,
-    ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request,
-    SecurityContext, SetAttr, TimeOrNow, Whence, WriteFlags, XattrFlags,
+    CopyFileRangeFlags, FallocateFlags, FileHandle, FileType, FopenFlags, Forget, Generation,
+    INodeNo, InitFlags, KernelConfig, LockOwner, Mode, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCopyFileRange, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, SecurityContext, SetAttr,
+    Whence, WriteFlags, XattrFlags,
 };
 use ipc::Fd;
-use parking_lot::MutexGuard;
-use rustix::fs::{FileType as Kind, SeekFrom, Timespec};
+use rustix::fs::{FileType as Kind, SeekFrom};
 use rustix::io::{Errno, Result};
 
 use super::Mount;
-use super::arena::Cell;
 use super::content::NewAttributes;
+use super::convert::{MISSING, creation, to_errno, to_kind, to_timespec};
 use super::fs::{Creation, Fs, NewKind};
-use super::linger::Linger;
+use super::linger::{Entered, Linger};
 use super::nodes::Access;
-use crate::tree::{Inode, Stat};
+use crate::tree::Inode;
 
 /// The kernel is told of every change, so what it has cached never has to expire.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -37,34 +35,6 @@ const GENERATION: Generation = Generation(0);
 pub struct Requests {
     mount: Arc<Mount>,
     linger: Linger,
-}
-
-/// The filesystem, locked for one request. Drop it after the answer.
-struct Entered<'a> {
-    fs: MutexGuard<'a, Fs>,
-    _then: Lingering<'a>,
-}
-
-struct Lingering<'a>(&'a Linger);
-
-impl Drop for Lingering<'_> {
-    fn drop(&mut self) {
-        self.0.until_next_request();
-    }
-}
-
-impl Deref for Entered<'_> {
-    type Target = Fs;
-
-    fn deref(&self) -> &Fs {
-        &self.fs
-    }
-}
-
-impl DerefMut for Entered<'_> {
-    fn deref_mut(&mut self) -> &mut Fs {
-        &mut self.fs
-    }
 }
 
 /// Sends the error, or hands the value to `$answer`.
@@ -83,38 +53,11 @@ impl Requests {
     }
 
     fn enter(&self, request: &Request) -> Entered<'_> {
-        let mut fs = self.mount.fs.lock();
-        fs.requests += 1;
-        fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
-        Entered { fs, _then: Lingering(&self.linger) }
+        Entered::new(&self.mount.fs, &self.linger, request.request_id().0)
     }
 
     fn id(&self, node: INodeNo) -> Inode {
         self.mount.to_tree(node)
-    }
-
-    fn attributes(&self, stat: &Stat) -> FileAttr {
-        let (major, minor) = (rustix::fs::major(stat.device), rustix::fs::minor(stat.device));
-        FileAttr {
-            ino: self.mount.to_kernel(stat.inode),
-            size: stat.size,
-            blocks: stat.blocks,
-            atime: to_system_time(stat.atime),
-            mtime: to_system_time(stat.mtime),
-            ctime: to_system_time(stat.ctime),
-            crtime: to_system_time(stat.born),
-            kind: KINDS
-                .iter()
-                .find(|(kind, _)| *kind == stat.kind)
-                .map_or(FileType::RegularFile, |pair| pair.1),
-            perm: stat.mode as u16,
-            nlink: stat.links,
-            uid: stat.uid,
-            gid: stat.gid,
-            rdev: (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12),
-            blksize: 4096,
-            flags: 0,
-        }
     }
 
     fn make(
@@ -143,7 +86,7 @@ impl Requests {
                 fs.make(parent, name, kind, creation, is_repeat)
             }
         };
-        answer!(reply, made, stat => reply.entry(&lifetime(&fs), &self.attributes(&stat), GENERATION));
+        answer!(reply, made, stat => reply.entry(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION));
     }
 
     fn remove(
@@ -216,7 +159,7 @@ impl Requests {
                 *position,
                 OsStr::from_bytes(name),
                 &lifetime,
-                &self.attributes(&stat),
+                &self.mount.attributes(&stat),
                 GENERATION,
             ) {
                 break;
@@ -251,7 +194,7 @@ impl fuser::Filesystem for Requests {
                 return reply.entry_with_ttls(
                     &BRIEFLY,
                     &Duration::ZERO,
-                    &self.attributes(&old),
+                    &self.mount.attributes(&old),
                     GENERATION,
                 );
             }
@@ -260,7 +203,7 @@ impl fuser::Filesystem for Requests {
         }
         answer!(reply, fs.lookup(parent, name), found => {
             // Node 0 has the kernel remember that the name is missing.
-            reply.entry(&lifetime(&fs), &found.map_or(MISSING, |stat| self.attributes(&stat)), GENERATION);
+            reply.entry(&lifetime(&fs), &found.map_or(MISSING, |stat| self.mount.attributes(&stat)), GENERATION);
         });
     }
 
@@ -275,7 +218,7 @@ impl fuser::Filesystem for Requests {
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let mut fs = self.enter(request);
-        answer!(reply, fs.stat(self.id(node)), stat => reply.attr(&lifetime(&fs), &self.attributes(&stat)));
+        answer!(reply, fs.stat(self.id(node)), stat => reply.attr(&lifetime(&fs), &self.mount.attributes(&stat)));
     }
 
     fn setattr(
@@ -297,7 +240,7 @@ impl fuser::Filesystem for Requests {
         let new = NewAttributes { mode, uid, gid, size, atime, mtime, clears_set_id };
         let changed =
             if fs.is_witness(request.pid()) { fs.stat(id) } else { fs.set_attributes(id, &new) };
-        answer!(reply, changed, stat => reply.attr(&lifetime(&fs), &self.attributes(&stat)));
+        answer!(reply, changed, stat => reply.attr(&lifetime(&fs), &self.mount.attributes(&stat)));
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
@@ -319,8 +262,7 @@ impl fuser::Filesystem for Requests {
         _: &[SecurityContext<'_>],
         reply: ReplyEntry,
     ) {
-        let kind =
-            KINDS.iter().find(|(_, other)| *other == kind).map_or(Kind::RegularFile, |pair| pair.0);
+        let kind = to_kind(kind);
         self.make(request, parent, name, &NewKind::Node(kind), creation(owner, mode), reply);
     }
 
@@ -366,7 +308,7 @@ impl fuser::Filesystem for Requests {
     ) {
         let mut fs = self.enter(request);
         answer!(reply, fs.make_unnamed(self.id(parent), creation(owner, mode)), stat => {
-            reply.created(&lifetime(&fs), &self.attributes(&stat), GENERATION, FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
+            reply.created(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION, FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
         });
     }
 
@@ -381,7 +323,7 @@ impl fuser::Filesystem for Requests {
         let mut fs = self.enter(request);
         let is_repeat = fs.begin_once(request.request_id().0);
         let linked = fs.link(self.id(node), self.id(parent), name.as_bytes(), is_repeat);
-        answer!(reply, linked, stat => reply.entry(&lifetime(&fs), &self.attributes(&stat), GENERATION));
+        answer!(reply, linked, stat => reply.entry(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -587,44 +529,12 @@ impl fuser::Filesystem for Requests {
     }
 }
 
-const KINDS: [(Kind, FileType); 7] = [
-    (Kind::RegularFile, FileType::RegularFile),
-    (Kind::Directory, FileType::Directory),
-    (Kind::Symlink, FileType::Symlink),
-    (Kind::Fifo, FileType::NamedPipe),
-    (Kind::Socket, FileType::Socket),
-    (Kind::CharacterDevice, FileType::CharDevice),
-    (Kind::BlockDevice, FileType::BlockDevice),
-];
-
-const MISSING: FileAttr = FileAttr {
-    ino: INodeNo(0),
-    size: 0,
-    blocks: 0,
-    atime: SystemTime::UNIX_EPOCH,
-    mtime: SystemTime::UNIX_EPOCH,
-    ctime: SystemTime::UNIX_EPOCH,
-    crtime: SystemTime::UNIX_EPOCH,
-    kind: FileType::RegularFile,
-    perm: 0,
-    nlink: 0,
-    uid: 0,
-    gid: 0,
-    rdev: 0,
-    blksize: 0,
-    flags: 0,
-};
-
 fn lifetime(fs: &Fs) -> Duration {
     if fs.files.watcher.as_ref().is_some_and(|watcher| watcher.is_exhausted()) {
         BRIEFLY
     } else {
         FOR_EVER
     }
-}
-
-fn creation(owner: Owner, mode: Mode) -> Creation {
-    Creation { uid: owner.uid, gid: owner.gid, mode: mode.bits().into() }
 }
 
 /// For what waits for the disk, and can safely be done twice. If no thread can be started, the
@@ -639,34 +549,4 @@ fn answer_xattr(value: Result<Vec<u8>>, room: u32, reply: ReplyXattr) {
         room if room < value.len() => reply.error(fuser::Errno::ERANGE),
         _ => reply.data(&value),
     });
-}
-
-fn to_errno(errno: Errno) -> fuser::Errno {
-    fuser::Errno::from_i32(errno.raw_os_error())
-}
-
-fn to_system_time(time: Timespec) -> SystemTime {
-    let seconds = Duration::from_secs(time.tv_sec.unsigned_abs());
-    let whole = if time.tv_sec < 0 {
-        SystemTime::UNIX_EPOCH.checked_sub(seconds)
-    } else {
-        SystemTime::UNIX_EPOCH.checked_add(seconds)
-    };
-    whole
-        .and_then(|whole| whole.checked_add(Duration::from_nanos(time.tv_nsec as u64)))
-        .unwrap_or(SystemTime::UNIX_EPOCH)
-}
-
-fn to_timespec(time: TimeOrNow) -> Timespec {
-    let TimeOrNow::SpecificTime(time) = time else {
-        return Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
-    };
-    let nanoseconds = match time.duration_since(SystemTime::UNIX_EPOCH) {
-        Ok(after) => after.as_nanos() as i128,
-        Err(before) => -(before.duration().as_nanos() as i128),
-    };
-    Timespec {
-        tv_sec: nanoseconds.div_euclid(1_000_000_000) as i64,
-        tv_nsec: nanoseconds.rem_euclid(1_000_000_000) as i64,
-    }
 }

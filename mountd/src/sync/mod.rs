@@ -9,6 +9,7 @@ mod plan;
 mod push;
 mod sessions;
 mod settle;
+mod step;
 
 pub use self::left_out::LeftOut;
 pub use self::sessions::Sessions;

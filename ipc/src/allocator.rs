@@ -4,7 +4,7 @@
 #[cfg(target_env = "gnu")]
 #[allow(unsafe_code)]
 pub fn keep_chunk_buffers() {
-    use nix::libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
+    use libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
     for (parameter, bytes) in [(M_MMAP_THRESHOLD, 3 << 20), (M_TRIM_THRESHOLD, 6 << 20)] {
         // SAFETY: it takes only integers, and no other thread is allocating yet.
         unsafe { mallopt(parameter, bytes) };
