@@ -13,7 +13,7 @@ const RECEIVER = `
 import socket, sys
 receiver = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 receiver.bind(sys.argv[1])
-print("bound", flush=True)
+print("bound", end="", flush=True)
 while True: print(receiver.recv(65536).decode(), end="", flush=True)`;
 
 /** Returns a function that gives the lines received so far. */

@@ -231,3 +231,13 @@ test("the echo of an older version spares one that the host read and failed to a
   assert.equal(await daemon.sh("cat f"), "new\n");
   assert.deepEqual(await remote.changes(), { f: "new\n" });
 });
+
+test("the shim finds writes through a hard link that was made after the file was fetched", async (t) => {
+  const { daemon, remote } = await startWithRemote(t, { backend: "shim" });
+  await daemon.sh("echo old > out; echo old > in; sleep 0.1");
+  await remote.fetch();
+  await daemon.sh('ln out "$TMPDIR/link"; ln in brief; echo new >> brief; rm brief');
+  assert.deepEqual(await remote.changes(), { in: "old\nnew\n" });
+  await daemon.sh('echo new >> "$TMPDIR/link"');
+  assert.deepEqual(await remote.changes(), { out: "old\nnew\n" });
+});

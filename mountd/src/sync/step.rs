@@ -100,8 +100,7 @@ impl<'a> Applier<'a> {
                 editor.remove(&dir, &name, self)?;
             }
         }
-        let row = self.index.get(&entry.path)?.unwrap_or_else(|| Row::never_used(&entry.path));
-        self.note_pushed(entry, row)
+        self.note_pushed(entry, self.index.get(&entry.path)?, None)
     }
 
     /// Without `stat`, the next look at the path reads it again.
@@ -121,18 +120,10 @@ impl<'a> Applier<'a> {
         if entry.path.is_empty() {
             return Ok(());
         }
-        let row = self.index.record(
-            &entry.path,
-            old,
-            entry.version.clone(),
-            entry.mtime_ms,
-            stamp,
-            self.intent.origin,
-        )?;
         if stat.is_some_and(|stat| stat.is_dir()) {
             self.watch(&entry.path);
         }
-        self.note_pushed(entry, row)
+        self.note_pushed(entry, old, Some(stamp))
     }
 
     /// For the parents that an earlier process may have made: they are the push's, not a command's.
@@ -147,12 +138,25 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    fn note_pushed(&mut self, entry: &Pushed, mut row: Row) -> Result<()> {
-        if self.intent.origin == 0 {
-            return Ok(());
+    /// With a stamp, the row takes the entry's version too.
+    fn note_pushed(
+        &mut self,
+        entry: &Pushed,
+        old: Option<Row>,
+        stamp: Option<Stamp>,
+    ) -> Result<()> {
+        let (origin, mut row) =
+            (self.intent.origin, old.unwrap_or_else(|| Row::never_used(&entry.path)));
+        if origin != 0 {
+            row.history.last_push = Some(entry.key());
         }
-        row.history.last_push = Some(entry.key());
-        self.index.update(&mut row)
+        let Some(stamp) = stamp.filter(|_| !row.version.same_as(&entry.version)) else {
+            row.stamp = stamp.unwrap_or(row.stamp);
+            return self.index.update(&mut row);
+        };
+        self.index
+            .record(&entry.path, Some(row), entry.version.clone(), entry.mtime_ms, stamp, origin)
+            .map(drop)
     }
 
     /// Has the next look walk the directory, which is what gives it a watch.
