@@ -130,3 +130,23 @@ describe("the FUSE fast path", needs("fuse"), () => {
     await until("the nodes to go", async () => (await daemon.stats()).fuse_nodes < 10);
   });
 });
+
+test("a reader that follows a new file sees exactly what its writer wrote", needs("fuse"), async (t) => {
+  const daemon = await startDaemon(t, { backend: "fuse" });
+  const source = `
+import mmap, os
+records = [b"%06d\\n" % n for n in range(5000)]
+out = os.open("log", os.O_WRONLY | os.O_CREAT)
+log, seen = os.open("log", os.O_RDONLY), b""
+if os.fork() == 0:
+    for record in records: os.write(out, record)
+    os._exit(0)
+while len(seen) < 7 * len(records): seen += os.read(log, 65536)
+os.wait()
+mapped = mmap.mmap(log, 0, prot=mmap.PROT_READ)
+before = mapped[:6]
+os.pwrite(out, b"edited", 0)
+print(seen == b"".join(records), before, mapped[:6], os.pread(log, 6, 0))
+`;
+  assert.equal(await daemon.sh(python(source)), "True b'000000' b'edited' b'edited'\n");
+});

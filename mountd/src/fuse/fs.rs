@@ -146,7 +146,9 @@ impl Fs {
         });
         let (handle, access) = match made {
             Ok(Some(file)) => (file, Access::Write),
-            Err(errno) if !(is_repeat && errno == Errno::EXIST) => return Err(errno),
+            // The kernel took the name for free, so it has to look again.
+            Err(Errno::EXIST) if !is_repeat => return Err(Errno::STALE),
+            Err(errno) if errno != Errno::EXIST => return Err(errno),
             _ => (dir.open(name, OFlags::PATH)?, Access::Path),
         };
         let stat = self.give_away(&dir, &handle, creation).inspect_err(|_| {

@@ -35,6 +35,7 @@ const GENERATION: Generation = Generation(0);
 pub struct Requests {
     mount: Arc<Mount>,
     linger: Linger,
+    writes_can_skip_cache: bool,
 }
 
 /// Sends the error, or hands the value to `$answer`.
@@ -49,7 +50,7 @@ macro_rules! answer {
 
 impl Requests {
     pub fn new(mount: Arc<Mount>, device: Fd) -> Self {
-        Self { mount, linger: Linger::new(device) }
+        Self { mount, linger: Linger::new(device), writes_can_skip_cache: false }
     }
 
     fn enter(&self, request: &Request) -> Entered<'_> {
@@ -179,6 +180,9 @@ impl fuser::Filesystem for Requests {
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
+        // Before Linux 6.19, such a write can leave a reader with stale pages. This is the first
+        // protocol version that only later kernels have.
+        self.writes_can_skip_cache = config.kernel_abi() >= fuser::Version(7, 46);
         let _ = config.set_max_write(1 << 20);
         let _ = config.set_max_background(64);
         Ok(())
@@ -292,6 +296,37 @@ impl fuser::Filesystem for Requests {
     ) {
         let kind = NewKind::Symlink(target.as_os_str().as_bytes());
         self.make(request, parent, name, &kind, creation(owner, Mode::empty()), reply);
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: Mode,
+        _: Mode,
+        flags: OpenFlags,
+        _: bool,
+        owner: Owner,
+        _: &[SecurityContext<'_>],
+        reply: ReplyCreate,
+    ) {
+        if !self.writes_can_skip_cache {
+            // The kernel uses `mknod` from now on.
+            return reply.error(fuser::Errno::ENOSYS);
+        }
+        let mut fs = self.enter(request);
+        let is_repeat = fs.begin_once(request.request_id().0);
+        let kind = NewKind::Node(Kind::RegularFile);
+        let made =
+            fs.make(self.id(parent), name.as_bytes(), &kind, creation(owner, mode), is_repeat);
+        // Skipping the page cache saves a copy, and a request for the file's capabilities.
+        let only_writes = flags.0 & (libc::O_ACCMODE | libc::O_DIRECT) == libc::O_WRONLY;
+        let caching = if only_writes { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() };
+        answer!(reply, made, stat => {
+            let flags = FopenFlags::FOPEN_KEEP_CACHE | caching;
+            reply.created(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION, FileHandle(0), flags);
+        });
     }
 
     fn tmpfile(
@@ -517,8 +552,8 @@ impl fuser::Filesystem for Requests {
         self.set_xattr(request, node, name, None, reply);
     }
 
-    // After one ENOSYS the kernel opens and closes by itself, and creates with `mknod`. So a warm
-    // read never leaves it, and there are no handles to lose in a crash.
+    // After one ENOSYS the kernel opens and closes by itself. So a warm read never leaves it,
+    // and there are no handles to lose in a crash.
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         reply.error(fuser::Errno::ENOSYS);
