@@ -1,14 +1,13 @@
 // Jobs do not notice execd's death, and do not survive the daemon's.
 
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
 import { test } from "node:test";
+import { procFile } from "./support/cleanup.ts";
 import { connect, isRunning, outputOf, procStat, startDaemon, until } from "./support/index.ts";
 import { Random, setting } from "./support/random.ts";
 import { descriptors, heap, MIB } from "./support/usage.ts";
 
-const keepers = (daemon) =>
-  daemon.processes().filter(({ pid }) => readFileSync(`/proc/${pid}/comm`, "utf8") === "computerd-keep\n");
+const keepers = (daemon) => daemon.processes().filter(({ pid }) => procFile(pid, "comm") === "computerd-keep\n");
 
 test("output, status, kill and timeout all outlast execd", async (t) => {
   const daemon = await startDaemon(t);

@@ -8,13 +8,13 @@ import { dirname, join } from "node:path";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { daemonSeedScript } from "daemond";
+import { procFile } from "./support/cleanup.ts";
 import { connect, defer, family, needs, procStat, run, startDaemon, until } from "./support/index.ts";
 import { envelope, JobClient, Launcher, startJobs } from "./support/jobs.ts";
 import { heap, MIB } from "./support/usage.ts";
 
 const pick = (object, ...keys) => keys.map((key) => object[key]);
-const workerOf = ({ pid }, name) =>
-  family(pid).find((process) => readFileSync(`/proc/${process.pid}/comm`, "utf8") === `${name}\n`).pid;
+const workerOf = ({ pid }, name) => family(pid).find((process) => procFile(process.pid, "comm") === `${name}\n`).pid;
 
 test("only health works without the token", async (t) => {
   const { launcher, client } = await startJobs(t);
@@ -243,7 +243,7 @@ test("jobs and their events outlast both workers, and a stop", async (t) => {
   const { jobId } = (await client.send("exec", { command: source, shell: true, detach: true, stdin: true }, "old"))
     .payload;
   await client.untilOutput(jobId, /one/);
-  for (const name of ["execd", "rpcd"]) process.kill(workerOf(launcher.state, name), "SIGKILL");
+  for (const pid of ["execd", "rpcd"].map((name) => workerOf(launcher.state, name))) process.kill(pid, "SIGKILL");
   await once(client.socket, "close");
 
   const again = await JobClient.open(t, launcher.state);

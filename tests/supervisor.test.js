@@ -6,6 +6,7 @@ import { once } from "node:events";
 import { existsSync, readFileSync, renameSync } from "node:fs";
 import { dirname } from "node:path";
 import { test } from "node:test";
+import { procFile } from "./support/cleanup.ts";
 import { freePort, likeDocker, mountsOf, WORKERS } from "./support/confinement.ts";
 import {
   connect,
@@ -91,8 +92,7 @@ test("a stop ends processes that lost their keeper, and spares an entry script's
   const daemon = await startDaemon(t, { wrapper: ["sh", "-c", 'sleep 601 >&- 2>&- & exec "$@"', "sh"] });
   const client = await connect(t, daemon);
   await client.shell.exec({ source: `echo $PPID > "$TMPDIR/keeper"; sh -c 'sleep 602; :'; :` });
-  const sleeper = (seconds) =>
-    daemon.processes().find(({ pid }) => readFileSync(`/proc/${pid}/cmdline`, "utf8") === `sleep\0${seconds}\0`);
+  const sleeper = (seconds) => daemon.processes().find(({ pid }) => procFile(pid, "cmdline") === `sleep\0${seconds}\0`);
   const [sidecar, stray] = [
     await until("the script's", () => sleeper(601)),
     await until("the job's", () => sleeper(602)),
@@ -215,7 +215,7 @@ test("as PID 1 it reaps orphans, steals no status, and stops on SIGTERM", FUSE, 
     assert.equal((await orphans).code, 0);
     // What a container engine's `exec` leaves behind goes straight to PID 1.
     await sh(`nsenter -p -t ${init} sh -c 'for i in $(seq 50); do (sleep .05 &); done'`);
-    const leftover = ({ pid }) => procStat(pid)?.[0] === "Z" || readFileSync(`/proc/${pid}/comm`, "utf8") === "sleep\n";
+    const leftover = ({ pid }) => procStat(pid)?.[0] === "Z" || procFile(pid, "comm") === "sleep\n";
     await until("every orphan to be reaped", () => !family(init).some(leftover));
   } finally {
     process.kill(init, "SIGTERM");

@@ -31,6 +31,7 @@ export default [
   {
     name: "small-files",
     columns: COLUMNS,
+    rounds: 9,
     rows: {
       create: fileRow("Create 2,000 files of 2 KB", 10, 4),
       "read-first": fileRow("Read them, first time", 25),
@@ -51,6 +52,7 @@ export default [
   {
     name: "large-file",
     columns: COLUMNS,
+    rounds: 9,
     rows: { "write-large": fileRow("Write 64 MiB", 5, 3), "read-large": fileRow("Read 64 MiB", 20, 1.6) },
     async measure(round) {
       const sandbox = await startSandbox(round);

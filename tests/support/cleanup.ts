@@ -62,14 +62,19 @@ export function scratch(owner: Owner): string {
   return dir;
 }
 
-/** The fields of /proc/PID/stat from the state on, or nothing once the process is gone. */
-export function procStat(pid: number): string[] | undefined {
+/** A file of /proc/PID, or nothing once the process is gone. */
+export function procFile(pid: number, name: string): string | undefined {
   try {
-    const text = readFileSync(`/proc/${pid}/stat`, "utf8");
-    return text.slice(text.lastIndexOf(")") + 2).split(" ");
+    return readFileSync(`/proc/${pid}/${name}`, "utf8");
   } catch {
     return undefined;
   }
+}
+
+/** The fields of /proc/PID/stat from the state on. */
+export function procStat(pid: number): string[] | undefined {
+  const text = procFile(pid, "stat");
+  return text?.slice(text.lastIndexOf(")") + 2).split(" ");
 }
 
 function children(pid: number): number[] {
