@@ -115,7 +115,8 @@ export default [
       const [files, size] = [round.scaled(2000), round.scaled(64)];
       // The files precede the mount and have left the page cache, so neither cache has their bytes.
       const seed = `fsbench create small ${files}; fsbench write-large large ${size}; sync -f .; fsbench evict large small/*`;
-      const sandbox = await startSandbox(round, { seed });
+      // Hashing them at start would read them back in.
+      const sandbox = await startSandbox(round, { seed, env: { MOUNT_IGNORE: "/small,/large" } });
       return {
         "cold-small": await sandbox.fsbench("read", "small", files),
         "cold-large": await sandbox.fsbench("read-large", "large", size),
