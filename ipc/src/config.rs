@@ -56,6 +56,8 @@ pub struct MountdConfig {
     pub backend: Backend,
     /// Present with [`Backend::Fuse`].
     pub fuse: Option<FuseConnection>,
+    /// Where to report each [`Burst`](crate::burst::Burst).
+    pub bursts: Option<Fd>,
     /// The tree is a volume, so others may write to it beneath the mount.
     pub shared_volume: bool,
     /// A directory that only mountd's user can enter.

@@ -1,6 +1,7 @@
 //! What computerd's processes share: messages, links and confinement.
 
 pub mod allocator;
+pub mod burst;
 pub mod channel;
 pub mod codec;
 pub mod config;

@@ -3,6 +3,7 @@
 mod backoff;
 mod cgroup;
 pub mod check;
+mod core_sharing;
 mod crew;
 pub mod job_only;
 pub mod job_socket;

@@ -132,6 +132,7 @@ pub fn prepare(
         mount_point: settings.mount_point.clone(),
         backend: served.backend,
         fuse: served.connection,
+        bursts: None,
         shared_volume: workspace.on_volume(),
         state_dir: state_dir.clone(),
         index_path: index_path.clone(),

@@ -15,6 +15,7 @@ use nix::sys::signal::Signal;
 use rustix::process::{Pid, WaitStatus};
 
 use crate::backoff::{Backoff, CRASH_LOOP_LENGTH};
+use crate::core_sharing;
 use crate::log::{Log, Pipe};
 use crate::process::Process;
 
@@ -210,6 +211,8 @@ impl Worker {
         let Some(process) = &self.process else { return };
         if let Config::Mountd(config) = &mut self.spec.config {
             config.first_start = self.starts == 1;
+            config.bursts =
+                config.fuse.as_ref().and_then(|_| core_sharing::offer(process.pid).ok());
         }
         self.phase = Phase::Starting;
         if let Err(error) = process.send_large(&self.spec.config) {

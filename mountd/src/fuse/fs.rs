@@ -10,6 +10,7 @@ use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
 
 use super::arena::Cell;
+use super::bursts::Bursts;
 use super::listing::Listings;
 use super::nodes::{Access, Nodes};
 use super::script::Script;
@@ -47,6 +48,7 @@ pub struct Fs {
     pub read_buffer: Vec<u8>,
     pub is_overlay: bool,
     pub requests: u64,
+    pub bursts: Bursts,
 }
 
 impl Fs {

@@ -7,6 +7,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+use fuser::Request;
 use ipc::Fd;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -62,10 +63,11 @@ pub struct Entered<'a> {
 }
 
 impl<'a> Entered<'a> {
-    pub fn new(fs: &'a Mutex<Fs>, linger: &'a Linger, request: u64) -> Self {
+    pub fn new(fs: &'a Mutex<Fs>, linger: &'a Linger, request: &Request) -> Self {
         let mut fs = fs.lock();
         fs.requests += 1;
-        fs.nodes.arena.set(Cell::LatestRequest, request);
+        fs.bursts.note(request.pid());
+        fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
         Self { fs, _then: Lingering(linger) }
     }
 }

@@ -2,6 +2,8 @@
 
 mod announce;
 mod arena;
+mod background;
+mod bursts;
 mod content;
 mod convert;
 mod fs;
@@ -29,6 +31,7 @@ use parking_lot::Mutex;
 
 pub use self::announce::{Effect, Paused};
 use self::arena::Cell;
+use self::bursts::Bursts;
 use self::fs::Fs;
 use self::nodes::Nodes;
 use self::notices::{Notice, Notices};
@@ -67,13 +70,14 @@ impl Mount {
             read_buffer,
             is_overlay,
             requests: 0,
+            bursts: Bursts::new(config.bursts.clone()),
         });
         let (notices, is_repeating) = Default::default();
         let mount =
             Arc::new(Self { fs, root, notices, witness: config.witness.clone(), is_repeating });
 
         let session =
-            handshake(Requests::new(mount.clone(), connection.device.clone()), &connection)
+            handshake(Requests::new(mount.clone(), connection.device.clone())?, &connection)
                 .context("cannot set up the FUSE session")?;
         let serving = session.as_fd().as_raw_fd();
         let _ = mount.notices.set(Notices::start(

@@ -19,6 +19,7 @@ use rustix::fs::{FileType as Kind, SeekFrom};
 use rustix::io::{Errno, Result};
 
 use super::Mount;
+use super::background::Background;
 use super::content::NewAttributes;
 use super::convert::{MISSING, creation, to_errno, to_kind, to_timespec};
 use super::fs::{Creation, Fs, NewKind};
@@ -31,10 +32,13 @@ const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Unless inotify has no watches left for a volume.
 const BRIEFLY: Duration = Duration::from_secs(1);
 const GENERATION: Generation = Generation(0);
+/// The command does not wait for a read this large: it is still busy with the one before.
+const READAHEAD_BYTES: u32 = 128 << 10;
 
 pub struct Requests {
     mount: Arc<Mount>,
     linger: Linger,
+    background: Background,
     writes_can_skip_cache: bool,
 }
 
@@ -49,12 +53,13 @@ macro_rules! answer {
 }
 
 impl Requests {
-    pub fn new(mount: Arc<Mount>, device: Fd) -> Self {
-        Self { mount, linger: Linger::new(device), writes_can_skip_cache: false }
+    pub fn new(mount: Arc<Mount>, device: Fd) -> io::Result<Self> {
+        let (linger, background) = (Linger::new(device), Background::start()?);
+        Ok(Self { mount, linger, background, writes_can_skip_cache: false })
     }
 
     fn enter(&self, request: &Request) -> Entered<'_> {
-        Entered::new(&self.mount.fs, &self.linger, request.request_id().0)
+        Entered::new(&self.mount.fs, &self.linger, request)
     }
 
     fn id(&self, node: INodeNo) -> Inode {
@@ -125,7 +130,7 @@ impl Requests {
     }
 
     fn sync(&self, request: &Request, node: INodeNo, only_data: bool, reply: ReplyEmpty) {
-        answer!(reply, self.enter(request).nodes.handle(self.id(node), Access::Read), file => in_background(move || {
+        answer!(reply, self.enter(request).nodes.handle(self.id(node), Access::Read), file => self.background.run(move || {
             let synced = if only_data { rustix::fs::fdatasync(&file) } else { rustix::fs::fsync(&file) };
             answer!(reply, synced, () => reply.ok());
         }));
@@ -400,10 +405,13 @@ impl fuser::Filesystem for Requests {
         reply: ReplyData,
     ) {
         let mut fs = self.enter(request);
+        if size >= READAHEAD_BYTES {
+            fs.bursts.interrupt();
+        }
         answer!(reply, fs.nodes.handle(self.id(node), Access::Read), file => {
             answer!(reply, fs.read_cached(&file, offset, size as usize), cached => match cached {
                 Some(bytes) => reply.data(bytes),
-                None => in_background(move || {
+                None => self.background.run(move || {
                     let mut bytes = vec![0; size as usize];
                     answer!(reply, file.read_at(&mut bytes, offset), read => reply.data(&bytes[..read]));
                 }),
@@ -570,12 +578,6 @@ fn lifetime(fs: &Fs) -> Duration {
     } else {
         FOR_EVER
     }
-}
-
-/// For what waits for the disk, and can safely be done twice. If no thread can be started, the
-/// reply is dropped, which answers EIO.
-fn in_background(work: impl FnOnce() + Send + 'static) {
-    let _ = std::thread::Builder::new().name("disk".into()).spawn(work);
 }
 
 fn answer_xattr(value: Result<Vec<u8>>, room: u32, reply: ReplyXattr) {

@@ -1,0 +1,52 @@
+//! Threads for what waits for the disk, and can safely be done twice.
+//!
+//! The serving thread starts none itself: one would inherit the core and the policy that the
+//! serving thread has during a burst, and keep them.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use parking_lot::Mutex;
+
+const MAX_SPARE_THREADS: usize = 4;
+
+type Work = Box<dyn FnOnce() + Send>;
+
+pub struct Background(Sender<Work>);
+
+struct Pool {
+    queue: Mutex<Receiver<Work>>,
+    spare_threads: AtomicUsize,
+}
+
+impl Background {
+    pub fn start() -> io::Result<Self> {
+        let (sender, queue) = mpsc::channel();
+        Arc::new(Pool { queue: Mutex::new(queue), spare_threads: 0.into() }).add_thread()?;
+        Ok(Self(sender))
+    }
+
+    pub fn run(&self, work: impl FnOnce() + Send + 'static) {
+        let _ = self.0.send(Box::new(work));
+    }
+}
+
+impl Pool {
+    fn add_thread(self: Arc<Self>) -> io::Result<()> {
+        std::thread::Builder::new().name("disk".into()).spawn(move || self.work()).map(drop)
+    }
+
+    fn work(self: Arc<Self>) {
+        while self.spare_threads.fetch_add(1, Ordering::Relaxed) < MAX_SPARE_THREADS {
+            let Ok(work) = self.queue.lock().recv() else { break };
+            if self.spare_threads.fetch_sub(1, Ordering::Relaxed) == 1 {
+                // If none can be started, what comes next waits its turn.
+                let _ = self.clone().add_thread();
+            }
+            work();
+        }
+        self.spare_threads.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,134 @@
+//! Lets mountd answer a busy command on that command's own core.
+//!
+//! Waking a thread on another core costs more than most requests do, and the kernel wakes a command
+//! on the answering core only if all that runs there has the idle policy. So during a burst mountd's
+//! serving thread gets that policy, and the command's core. Such a thread can be starved, and cannot
+//! undo the policy. Hence the lease: a thread that stops reporting is put back.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use ipc::Fd;
+use ipc::burst::{Burst, REPORT_INTERVAL};
+use nix::errno::Errno;
+use nix::libc;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
+
+const LEASE: Duration = REPORT_INTERVAL.saturating_mul(2);
+const HIGHEST_PRIORITY: i32 = -20;
+
+/// Returns the socket for this mountd's reports. Its thread ends when that is closed.
+pub fn offer(mountd: Pid) -> io::Result<Fd> {
+    let (reports, mountds) = ipc::link::packet_pair()?;
+    std::thread::Builder::new().name("core-sharing".into()).spawn(move || {
+        if let Err(error) = qualify().and_then(|()| serve(mountd, &reports)) {
+            tracing::debug!("mountd does not share cores with commands: {error:#}");
+        }
+    })?;
+    Ok(mountds)
+}
+
+/// Raises this thread's priority a step. That takes the same right as undoing the idle policy.
+pub fn qualify() -> anyhow::Result<()> {
+    let nice = rustix::process::getpriority_process(None)?;
+    let is_allowed =
+        nice > HIGHEST_PRIORITY && rustix::process::setpriority_process(None, nice - 1).is_ok();
+    anyhow::ensure!(is_allowed, "it needs CAP_SYS_NICE");
+    anyhow::ensure!(
+        policy()? == libc::SCHED_OTHER,
+        "the daemon has a scheduling policy of its own"
+    );
+    Ok(())
+}
+
+fn serve(mountd: Pid, reports: &Fd) -> anyhow::Result<()> {
+    let (lease, mut guest) = (Timespec::try_from(LEASE)?, None::<Guest>);
+    loop {
+        let fds = &mut [PollFd::new(reports, PollFlags::IN)];
+        let timeout = guest.as_ref().map(|_| &lease);
+        if rustix::io::retry_on_intr(|| rustix::event::poll(fds, timeout))? == 0 {
+            guest = None;
+            continue;
+        }
+        let Burst { server, command } = Burst::receive(reports)?;
+        let allowed = sched_getaffinity(Some(gettid()))?;
+        let core = core_of(command).filter(|&core| core < CpuSet::MAX_CPU && allowed.is_set(core));
+        if guest.as_ref().map(|guest| guest.core) != core {
+            drop(guest.take());
+            guest = core.map(|core| Guest::new(mountd, server, core, allowed)).transpose()?;
+        }
+    }
+}
+
+/// Where a thread last ran.
+fn core_of(thread: Pid) -> Option<usize> {
+    let stat = std::fs::read(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
+    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(36)?.parse().ok()
+}
+
+/// A thread of mountd's on a command's core. Dropping it puts the thread back.
+struct Guest {
+    mountd: Pid,
+    thread: Pid,
+    core: usize,
+    allowed: CpuSet,
+}
+
+impl Guest {
+    fn new(mountd: Pid, thread: Pid, core: usize, allowed: CpuSet) -> anyhow::Result<Self> {
+        let guest = Self { mountd, thread, core, allowed };
+        anyhow::ensure!(guest.is_mountds(), "thread {thread} is not mountd's");
+        let mut only = CpuSet::new();
+        only.set(core);
+        keep_io_priority(thread)?;
+        set_policy(thread, libc::SCHED_IDLE)?;
+        sched_setaffinity(Some(thread), &only)?;
+        Ok(guest)
+    }
+
+    fn is_mountds(&self) -> bool {
+        Path::new(&format!("/proc/{}/task/{}", self.mountd, self.thread)).exists()
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        if self.is_mountds() {
+            let _ = set_policy(self.thread, libc::SCHED_OTHER);
+            let _ = sched_setaffinity(Some(self.thread), &self.allowed);
+        }
+    }
+}
+
+#[expect(unsafe_code)]
+fn policy() -> nix::Result<libc::c_int> {
+    // SAFETY: it takes and returns a number.
+    Errno::result(unsafe { libc::sched_getscheduler(0) })
+}
+
+#[expect(unsafe_code)]
+fn set_policy(thread: Pid, policy: libc::c_int) -> nix::Result<()> {
+    let parameters = libc::sched_param { sched_priority: 0 };
+    // SAFETY: the kernel only reads the parameters, during the call.
+    let result = unsafe { libc::sched_setscheduler(thread.as_raw_pid(), policy, &parameters) };
+    Errno::result(result).map(drop)
+}
+
+/// Without a class of its own, a thread with the idle policy also comes last at the disk.
+#[expect(unsafe_code)]
+fn keep_io_priority(thread: Pid) -> nix::Result<()> {
+    const OF_THREAD: libc::c_int = 1;
+    const CLASS_SHIFT: u32 = 13;
+    const ORDINARY: libc::c_int = 2 << CLASS_SHIFT | 4;
+    let thread = thread.as_raw_pid();
+    // SAFETY: it takes and returns numbers.
+    let current = Errno::result(unsafe { libc::syscall(libc::SYS_ioprio_get, OF_THREAD, thread) })?;
+    if current >> CLASS_SHIFT == 0 {
+        // SAFETY: as above.
+        Errno::result(unsafe { libc::syscall(libc::SYS_ioprio_set, OF_THREAD, thread, ORDINARY) })?;
+    }
+    Ok(())
+}
