@@ -16,11 +16,12 @@ pub struct Bursts {
     command: Option<Pid>,
     since: Instant,
     requests: u32,
+    is_reported: bool,
 }
 
 impl Bursts {
     pub fn new(supervisor: Option<Fd>) -> Self {
-        Self { supervisor, command: None, since: Instant::now(), requests: 0 }
+        Self { supervisor, command: None, since: Instant::now(), requests: 0, is_reported: false }
     }
 
     /// Call on the serving thread. The kernel's own requests have no command.
@@ -34,11 +35,17 @@ impl Bursts {
             return;
         }
         let is_burst = is_same && self.requests >= MIN_REQUESTS && lasted < 2 * REPORT_INTERVAL;
-        (self.since, self.requests) = (now, 0);
+        (self.since, self.requests, self.is_reported) = (now, 0, false);
         if is_burst {
             let sent = Burst { server: rustix::thread::gettid(), command }.send(supervisor);
+            self.is_reported = sent.is_ok();
             self.supervisor.take_if(|_| sent.is_err_and(|errno| errno != Errno::AGAIN));
         }
+    }
+
+    /// Whether the serving thread is likely to be on the command's core.
+    pub fn shares_core(&self) -> bool {
+        self.is_reported
     }
 
     /// For a request that is better served beside the command than in turns with it.

@@ -59,7 +59,7 @@ impl Linger {
 /// The filesystem, locked for one request. Drop it after the answer.
 pub struct Entered<'a> {
     fs: MutexGuard<'a, Fs>,
-    _then: Lingering<'a>,
+    _then: Option<Lingering<'a>>,
 }
 
 impl<'a> Entered<'a> {
@@ -68,7 +68,8 @@ impl<'a> Entered<'a> {
         fs.requests += 1;
         fs.bursts.note(request.pid());
         fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
-        Self { fs, _then: Lingering(linger) }
+        let _then = (!fs.bursts.shares_core()).then(|| Lingering(linger));
+        Self { fs, _then }
     }
 }
 
