@@ -60,8 +60,6 @@ enum Command {
     /// Generate man pages or shell completions
     #[command(subcommand)]
     Generate(generate::Generate),
-    /// Make one request of a job daemon, starting it if need be, as daemond's launcher does
-    #[command(mut_args = job::as_flag)]
     Job(job::Launcher),
 }
 
@@ -96,7 +94,7 @@ fn main() -> ExitCode {
     }
     // A command is parsed alone, so that the daemon's variables cannot get in its way.
     let mut words: Vec<_> = std::env::args_os().collect();
-    let first = words.get(1).and_then(|word| word.to_str()).unwrap_or("help");
+    let first = &*words.get(1).and_then(|word| word.to_str()).unwrap_or("help").to_owned();
     if first == "help" || first.starts_with('-') {
         return supervisor::run(&parse::<Cli>(words, 1).settings);
     }
@@ -106,7 +104,12 @@ fn main() -> ExitCode {
     {
         ps::spell_out_signal(word);
     }
-    parse::<Command>(words, misuse).run().unwrap_or_else(|error| {
+    // Describing the other commands would take a tenth of the launcher's time.
+    let command = match first {
+        "job" => Command::Job(parse(words.split_off(1), misuse)),
+        _ => parse(words, misuse),
+    };
+    command.run().unwrap_or_else(|error| {
         eprintln!("computerd: {error:#}");
         ExitCode::FAILURE
     })

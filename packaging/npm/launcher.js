@@ -48,11 +48,12 @@ function daemonSeedScript(config) {
 /** @type {typeof api.daemonSeedScriptCommand} */
 function daemonSeedScriptCommand(config, payload, options) {
   const words = launcher(config);
-  const complain = `{ printf "%s\\n" ${quote(notFound(words[0]))} >&2; exit 127; }`;
-  const program = `command -v ${quote(words[0])} >/dev/null || ${complain}; exec ${words.map(quote).join(" ")} "$1"`;
   const text = typeof payload === "string" ? payload : JSON.stringify(payload);
   const encoding = options?.argvEncoding ?? config?.argvEncoding ?? "quoted";
-  if (encoding === "quoted") return `sh -c ${quote(program)} sh ${quote(text)}`;
+  // The host's shell names a missing binary. A shell of our own would add a third to each call.
+  if (encoding === "quoted") return [...words, text].map(quote).join(" ");
+  const complain = `{ printf "%s\\n" ${quote(notFound(words[0]))} >&2; exit 127; }`;
+  const program = `command -v ${quote(words[0])} >/dev/null || ${complain}; exec ${words.map(quote).join(" ")} "$1"`;
   if (encoding === "base64") return `printf %s ${base64(program)} | base64 -d | sh -s b64:${base64(text)}`;
   throw new Error(`computerd-jobs: argvEncoding must be "quoted" or "base64", not ${encoding}`);
 }
@@ -64,7 +65,7 @@ function parseSeedInvocationOutput(stdout) {
   try {
     return JSON.parse(line);
   } catch (cause) {
-    const found = line ? JSON.stringify(line.slice(0, 200)) : "nothing";
+    const found = line ? JSON.stringify(line.slice(0, 200)) : "nothing: see its stderr, and check that computerd is installed";
     throw new Error(`computerd-jobs: expected JSON output from the launcher, and got ${found}`, { cause });
   }
 }

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use clap::{Arg, Args};
+use clap::{Arg, Parser};
 use serde_json::{Value, json};
 use supervisor::job_only;
 use supervisor::job_socket::{JobSettings, Place};
@@ -19,8 +19,9 @@ use self::payload::Request;
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(8);
 const RETRY_DELAY: Duration = Duration::from_millis(5);
 
-#[derive(Args)]
-#[command(about = None, long_about = None)]
+/// Make one request of a job daemon, starting it if need be, as daemond's launcher does
+#[derive(Parser)]
+#[command(bin_name = "computerd job", mut_args = as_flag)]
 pub struct Launcher {
     #[command(flatten)]
     settings: JobSettings,
@@ -36,7 +37,7 @@ pub struct Launcher {
 
 /// Gives a setting daemond's name for it, and no variable: a launcher must not pick up, and then
 /// take, the socket of a daemon that serves a workspace.
-pub fn as_flag(setting: Arg) -> Arg {
+fn as_flag(setting: Arg) -> Arg {
     let Some(name) = setting.get_long().and_then(|long| long.strip_prefix("job-")) else {
         return setting;
     };
