@@ -79,5 +79,6 @@ test("check reports every problem at once, each with its fix", needs("root", "fu
   assert.match(stdout, /^warn +shell .*change EXEC_SHELL/m);
   assert.match(stdout, /^FAIL +workspace .*chown -R/m);
   assert.match(stdout, /^FAIL +fuse .*CAP_SYS_ADMIN/m);
+  assert.match(stdout, /^warn +scheduling .*CAP_SYS_NICE/m);
   assert.match((await check(running)).stdout, /^FAIL +workspace +another computerd/m);
 });

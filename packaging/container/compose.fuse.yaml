@@ -12,7 +12,7 @@ services:
     tmpfs: ["/tmp:exec,mode=1777"]
     devices: ["/dev/fuse"]
     cap_drop: [ALL]
-    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETPCAP, SETUID, SYS_ADMIN]
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETPCAP, SETUID, SYS_ADMIN, SYS_NICE]
     # Docker's AppArmor profile forbids every mount.
     security_opt: ["no-new-privileges:true", "apparmor:unconfined"]
     restart: unless-stopped

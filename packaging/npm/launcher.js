@@ -65,7 +65,9 @@ function parseSeedInvocationOutput(stdout) {
   try {
     return JSON.parse(line);
   } catch (cause) {
-    const found = line ? JSON.stringify(line.slice(0, 200)) : "nothing: see its stderr, and check that computerd is installed";
+    const found = line
+      ? JSON.stringify(line.slice(0, 200))
+      : "nothing: see its stderr, and check that computerd is installed";
     throw new Error(`computerd-jobs: expected JSON output from the launcher, and got ${found}`, { cause });
   }
 }

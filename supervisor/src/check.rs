@@ -16,7 +16,7 @@ use crate::mount_table::MountTable;
 use crate::plan::Checked;
 use crate::settings::{FuseMount, Index, Settings};
 use crate::users::Users;
-use crate::{cgroup, listen, paths, secret, state, tree, workspace};
+use crate::{cgroup, core_sharing, listen, paths, secret, state, tree, workspace};
 
 /// What works, or what is wrong and how to fix it.
 type Finding = anyhow::Result<String>;
@@ -93,8 +93,10 @@ fn try_start(settings: &Settings, report: &mut Report) -> anyhow::Result<()> {
         FuseMount::Auto => {
             report.advise("fuse", fuse(tree, &mounts).context("the shim will serve"))
         }
-        FuseMount::Shim | FuseMount::None => {}
+        FuseMount::Shim | FuseMount::None => return Ok(()),
     }
+    let sharing = core_sharing::qualify().context("FUSE will be slower without core sharing");
+    report.advise("scheduling", sharing.map(|()| "mountd can share a command's core".to_owned()));
     Ok(())
 }
 

@@ -132,3 +132,31 @@ fn keep_io_priority(thread: Pid) -> nix::Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_of_another_process_is_left_alone() {
+        let allowed = sched_getaffinity(None).unwrap();
+        let not_this_process = rustix::process::getppid().unwrap();
+        let refusal = Guest::new(not_this_process, gettid(), 0, CpuSet::new()).err().unwrap();
+        assert!(refusal.to_string().ends_with("is not mountd's"), "{refusal}");
+        assert_ne!(policy(), Ok(libc::SCHED_IDLE));
+        assert_eq!(sched_getaffinity(None), Ok(allowed));
+    }
+
+    #[test]
+    fn a_threads_name_cannot_hide_its_core() {
+        let on_its_own = || {
+            let core = rustix::thread::sched_getcpu();
+            let mut only = CpuSet::new();
+            only.set(core);
+            sched_setaffinity(None, &only).unwrap();
+            rustix::thread::set_name(c"a) 1 2\xff) R").unwrap();
+            assert_eq!(core_of(gettid()), Some(core));
+        };
+        std::thread::spawn(on_its_own).join().unwrap();
+    }
+}

@@ -7,6 +7,7 @@ export const isRoot = process.getuid?.() === 0;
 
 function has(need: string): boolean {
   if (need === "root") return isRoot;
+  if (need === "sys_nice") return spawnSync("nice", ["-n", "-1", "true"]).stderr.length === 0;
   if (need === "shim" || need === "none") return true;
   if (need !== "fuse") return spawnSync("sh", ["-c", 'command -v "$0"', need]).status === 0;
   try {
@@ -19,7 +20,7 @@ function has(need: string): boolean {
 
 /**
  * Options for `test` and `describe`: `test("mounts", needs("root", "fuse", "git"), ...)`.
- * A need is "root", a backend, or a program on the PATH.
+ * A need is "root", "sys_nice", a backend, or a program on the PATH.
  */
 export function needs(...wanted: string[]): { skip?: string } {
   const missing = wanted.filter((need) => !has(need)).join(", ");

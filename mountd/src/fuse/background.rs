@@ -50,3 +50,26 @@ impl Pool {
         self.spare_threads.fetch_sub(1, Ordering::Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn no_work_waits_for_another() {
+        let background = Background::start().unwrap();
+        for count in [1, 40, 3, 40] {
+            let (all_began, (done, results)) = (Arc::new(Barrier::new(count)), mpsc::channel());
+            for _ in 0..count {
+                let (all_began, done) = (all_began.clone(), done.clone());
+                background.run(move || done.send(all_began.wait()).unwrap());
+            }
+            for _ in 0..count {
+                results.recv_timeout(Duration::from_secs(60)).unwrap();
+            }
+        }
+    }
+}
