@@ -87,6 +87,7 @@ pub fn apply(role: Role) -> anyhow::Result<()> {
         allowed.insert(SYS_socket, one_of(0, &families)?);
     } else {
         allowed.insert(SYS_unshare, one_of(0, &[CLONE_FILES as u64])?);
+        allowed.insert(SYS_sched_setaffinity, one_of(0, &[0])?);
     }
     // A filter cannot see the flags of `clone3`. On `ENOSYS`, the C library uses `clone`.
     let clone3 = BTreeMap::from([(SYS_clone3, vec![])]);

@@ -18,6 +18,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use crate::tree::{Handle, Inode};
 
@@ -38,6 +39,8 @@ struct Parked {
     live: Files,
     messages: usize,
     has_released: bool,
+    /// Where the serving thread was when it last asked for a sweep.
+    busy_core: Option<usize>,
 }
 
 pub struct Parking {
@@ -84,6 +87,7 @@ impl Parking {
         }
         parked.messages += 1;
         if parked.messages == SWEEP_AT {
+            parked.busy_core = Some(sched_getcpu());
             self.sweep_wanted.notify_one();
         }
         Ok(())
@@ -130,7 +134,11 @@ impl Parking {
             if parked.messages < SWEEP_AT {
                 self.sweep_wanted.wait_for(&mut parked, SWEEP_DELAY);
             }
+            let busy_core = parked.busy_core.take();
             drop(parked);
+            if busy_core == Some(sched_getcpu()) {
+                let _ = leave_core();
+            }
             self.sweep();
         }
     }
@@ -149,6 +157,15 @@ impl Parking {
         );
         sent.map(drop)
     }
+}
+
+/// A core that is shared with a busy command looks idle to the kernel, which then wakes others there.
+fn leave_core() -> Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let mut others = allowed;
+    others.unset(sched_getcpu());
+    sched_setaffinity(None, &others)?;
+    sched_setaffinity(None, &allowed)
 }
 
 fn receive(socket: &Fd, flags: RecvFlags) -> Result<Option<Vec<(Inode, OwnedFd)>>> {
