@@ -183,6 +183,7 @@ impl fuser::Filesystem for Requests {
         let wanted = InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
         // Before Linux 6.19, such a write can leave a reader with stale pages. This is the first
@@ -326,8 +327,10 @@ impl fuser::Filesystem for Requests {
         let made =
             fs.make(self.id(parent), name.as_bytes(), &kind, creation(owner, mode), is_repeat);
         // Skipping the page cache saves a copy, and a request for the file's capabilities.
-        let only_writes = flags.0 & (libc::O_ACCMODE | libc::O_DIRECT) == libc::O_WRONLY;
-        let caching = if only_writes { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() };
+        // A file that is born read-only, as git's objects are, is written once and closed.
+        let only_writes = flags.0 & libc::O_ACCMODE == libc::O_WRONLY || mode.bits() & 0o222 == 0;
+        let skips_cache = only_writes && flags.0 & libc::O_DIRECT == 0;
+        let caching = if skips_cache { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() };
         answer!(reply, made, stat => {
             let flags = FopenFlags::FOPEN_KEEP_CACHE | caching;
             reply.created(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION, FileHandle(0), flags);
