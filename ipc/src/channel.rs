@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 
 use crate::frame::{Incoming, Outgoing};
+use crate::workspace::CHUNK_BYTES;
 
 /// The blocking form. `recv` gives `UnexpectedEof` once the peer has closed or died.
 pub struct Channel {
@@ -56,6 +57,11 @@ impl AsFd for Channel {
     }
 }
 
+/// Lets a whole chunk be sent at once, as far as the system allows. Each part costs a wake-up.
+pub fn make_room_for_chunks(channel: impl AsFd) -> io::Result<()> {
+    Ok(rustix::net::sockopt::set_socket_send_buffer_size(channel, 2 * CHUNK_BYTES)?)
+}
+
 /// The async form of [`Channel`].
 pub struct AsyncChannel {
     sender: AsyncSender,
@@ -81,6 +87,12 @@ impl AsyncChannel {
             }
             socket.async_io(Interest::READABLE, || self.incoming.read_from(socket.as_fd())).await?;
         }
+    }
+}
+
+impl AsFd for AsyncChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sender.0.as_fd()
     }
 }
 

@@ -4,6 +4,7 @@
 use std::{io, mem};
 
 use ipc::AsyncChannel;
+use ipc::channel::make_room_for_chunks;
 use ipc::workspace::{Change, Chunk, Cursor, Entry, Hash, Object, Pushed, Reply, Request, Upload};
 
 use crate::capnweb::Error;
@@ -165,7 +166,11 @@ impl Call {
         let request = Request::Upload { session: peer.sync_id() };
         let (mut channel, sent) = match self.channel.take() {
             Some(open) => open,
-            None => (peer.daemon().workspace.call(&request).await?, 0),
+            None => {
+                let channel = peer.daemon().workspace.call(&request).await?;
+                make_room_for_chunks(&channel)?;
+                (channel, 0)
+            }
         };
         for message in &self.messages[sent..] {
             match channel.send(message).await {
