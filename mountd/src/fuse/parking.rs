@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipc::Fd;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -38,6 +38,8 @@ type Files = FxHashMap<Inode, Arc<Handle>>;
 struct Parked {
     live: Files,
     messages: usize,
+    /// How many of the oldest messages hold nothing live that a later one lacks.
+    stale: usize,
     has_released: bool,
     /// Where the serving thread was when it last asked for a sweep.
     busy_core: Option<usize>,
@@ -79,17 +81,26 @@ impl Parking {
         if parked.live.len() >= crate::descriptor_share() {
             return Err(Errno::NFILE);
         }
+        // Every request waits meanwhile, and a close can wait for the disk. So this closes only
+        // what it must, and not all that a sweep would.
+        while parked.messages >= MAX_MESSAGES && self.discard_one(&mut parked) {}
         parked.live.insert(node, handle.clone());
-        if parked.messages >= MAX_MESSAGES || self.send(&[(&node, handle)]).is_err() {
-            drop(parked);
-            self.sweep();
+        if parked.messages >= MAX_MESSAGES {
+            if self.queue_live(&mut parked) {
+                parked.has_released = true;
+                self.sweep_wanted.notify_one();
+                return Ok(());
+            }
+        } else if self.send(&[(&node, handle)]).is_ok() {
+            parked.messages += 1;
+            if parked.messages == SWEEP_AT {
+                parked.busy_core = Some(sched_getcpu());
+                self.sweep_wanted.notify_one();
+            }
             return Ok(());
         }
-        parked.messages += 1;
-        if parked.messages == SWEEP_AT {
-            parked.busy_core = Some(sched_getcpu());
-            self.sweep_wanted.notify_one();
-        }
+        drop(parked);
+        self.sweep();
         Ok(())
     }
 
@@ -104,26 +115,37 @@ impl Parking {
     /// Closes the released files, which frees their space. Queues the others anew first.
     pub fn sweep(&self) {
         let _sweeping = self.sweeping.lock();
-        let (stale, is_queued) = self.queue_live();
-        // Received without room for them, descriptors are closed.
-        let discard = |_: &usize| net::recv(&self.exit, &mut [0; 1], RecvFlags::DONTWAIT).is_ok();
-        let discarded = (0..stale).take_while(discard).count();
-        self.parked.lock().messages -= discarded;
+        let mut parked = self.parked.lock();
+        let is_queued = self.queue_live(&mut parked);
+        for _ in 0..parked.stale {
+            self.discard_one(&mut parked);
+        }
         // What even the emptied queue cannot take stays open for as long as this process does.
-        if !is_queued && !self.queue_live().1 {
+        if !is_queued && !self.queue_live(&mut parked) {
             tracing::debug!("some unlinked open files would not survive a crash of mountd");
         }
     }
 
-    /// Returns how many messages were there before, and whether the new ones all had room.
-    fn queue_live(&self) -> (usize, bool) {
-        let mut parked = self.parked.lock();
+    /// Makes every earlier message stale. Returns whether the new ones all had room.
+    fn queue_live(&self, parked: &mut Parked) -> bool {
         let live: Vec<_> = parked.live.iter().collect();
         let messages = live.chunks(FDS_PER_MESSAGE);
         let sent = messages.clone().take_while(|files| self.send(files).is_ok()).count();
-        let result = (parked.messages, sent == messages.len());
-        (parked.messages, parked.has_released) = (parked.messages + sent, false);
-        result
+        let is_queued = sent == messages.len();
+        (parked.stale, parked.has_released) = (parked.messages, false);
+        parked.messages += sent;
+        is_queued
+    }
+
+    /// Returns false if no message is stale. Lets go of the lock while the files are closed.
+    fn discard_one(&self, parked: &mut MutexGuard<'_, Parked>) -> bool {
+        let Some(stale) = parked.stale.checked_sub(1) else { return false };
+        (parked.stale, parked.messages) = (stale, parked.messages - 1);
+        // Received without room for them, descriptors are closed.
+        let _ = MutexGuard::unlocked(parked, || {
+            net::recv(&self.exit, &mut [0; 1], RecvFlags::DONTWAIT)
+        });
+        true
     }
 
     /// Sweeps in the background: deleting a file is the slow half of unlinking it.
@@ -195,4 +217,50 @@ fn set_peek_offset(socket: &Fd, offset: libc::c_int) -> io::Result<()> {
         libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_PEEK_OFF, (&raw const offset).cast(), size)
     };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::io::PipeReader;
+
+    use super::*;
+
+    /// A file to park, and a pipe that hangs up once the file is closed everywhere.
+    fn file() -> (Arc<Handle>, PipeReader) {
+        let (reader, writer) = io::pipe().unwrap();
+        rustix::io::ioctl_fionbio(&reader, true).unwrap();
+        (Arc::new(Handle::root(writer.into()).unwrap()), reader)
+    }
+
+    fn is_closed(file: &PipeReader) -> bool {
+        rustix::io::read(file, &mut [0]) == Ok(0)
+    }
+
+    #[test]
+    fn a_full_queue_closes_one_file_at_a_time_and_keeps_the_live_ones() {
+        let sockets = ipc::link::packet_pair().unwrap();
+        let (tree, _) = file();
+        let (parking, _) = Parking::open(sockets.clone(), &tree, |_| true).unwrap();
+        let (in_use, in_use_watch) = file();
+        parking.park(0, &in_use).unwrap();
+
+        let mut released = VecDeque::new();
+        for node in 1..4 * MAX_MESSAGES as Inode {
+            let (handle, watch) = file();
+            parking.park(node, &handle).unwrap();
+            parking.release(node);
+            released.push_back(watch);
+            let before = released.len();
+            released.retain(|watch| !is_closed(watch));
+            assert!(before - released.len() <= 2, "parking node {node} closed too many");
+            assert!(released.len() <= MAX_MESSAGES + 1);
+        }
+
+        drop((parking, in_use));
+        let (successor, inherited) = Parking::open(sockets, &tree, |node| node == 0).unwrap();
+        assert_eq!(inherited.into_keys().collect::<Vec<_>>(), [0]);
+        successor.sweep();
+        assert!(released.iter().all(is_closed) && !is_closed(&in_use_watch));
+    }
 }

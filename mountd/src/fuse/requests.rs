@@ -523,10 +523,13 @@ impl fuser::Filesystem for Requests {
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
         let fs = self.enter(request);
-        fs.nodes.parking.sweep();
-        answer!(reply, rustix::fs::fstatvfs(&fs.files.tree), room => {
-            let (block, fragment) = (room.f_bsize as u32, room.f_frsize as u32);
-            reply.statfs(room.f_blocks, room.f_bfree, room.f_bavail, room.f_files, room.f_ffree, block, 255, fragment);
+        let (parking, files) = (fs.nodes.parking.clone(), fs.files.clone());
+        self.background.run(move || {
+            parking.sweep();
+            answer!(reply, rustix::fs::fstatvfs(&files.tree), room => {
+                let (block, fragment) = (room.f_bsize as u32, room.f_frsize as u32);
+                reply.statfs(room.f_blocks, room.f_bfree, room.f_bavail, room.f_files, room.f_ffree, block, 255, fragment);
+            });
         });
     }
 
