@@ -53,11 +53,20 @@ export default [
     name: "large-file",
     columns: COLUMNS,
     rounds: 9,
-    rows: { "write-large": fileRow("Write 64 MiB", 5, 3), "read-large": fileRow("Read 64 MiB", 20, 1.6) },
+    rows: {
+      "write-large": fileRow("Write 64 MiB", 5, 3),
+      "read-large": fileRow("Read 64 MiB", 20, 1.6),
+      "reread-large": fileRow("Read it again"),
+    },
     async measure(round) {
       const sandbox = await startSandbox(round);
       const on = (operation: string) => sandbox.fsbench(operation, "large", round.scaled(64));
-      return { "write-large": await on("write-large"), "read-large": await on("read-large") };
+      return {
+        "write-large": await on("write-large"),
+        "read-large": await on("read-large"),
+        // The second read moves the pages to the active list, so the third shows what a cached read costs.
+        "reread-large": await on("read-large").then(() => on("read-large")),
+      };
     },
   },
   {
@@ -104,6 +113,27 @@ export default [
       const append = await sandbox.fsbench("append", "log", appends);
       assert.equal(await sandbox.run("wc -c < log"), `${appends * 4096}\n`);
       return { parallel, append };
+    },
+  },
+  {
+    name: "large-delete",
+    columns: ["disk", "fuse", "shim"],
+    rounds: 3,
+    rows: {
+      "delete-stored": fileRow("Unlink 2,000 files that have reached the disk"),
+      "delete-stall": { title: "Another command's slowest write meanwhile" },
+    },
+    async measure(round) {
+      const sandbox = await startSandbox(round);
+      const count = round.scaled(2000);
+      await sandbox.fsbench("create", "stored", count);
+      await sh("sync -f .", { cwd: sandbox.daemon.dir });
+      const output = await sandbox.run(
+        `fsbench stall log > "$TMPDIR/stall" & until [ -e log ]; do :; done
+        fsbench unlink stored ${count}; rm log; wait $!; cat "$TMPDIR/stall"`,
+      );
+      const [unlink, stall] = output.split("\n").map(Number);
+      return { "delete-stored": unlink, "delete-stall": stall };
     },
   },
   {

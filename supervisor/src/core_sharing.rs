@@ -9,12 +9,13 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use caps::{CapSet, Capability};
 use ipc::Fd;
 use ipc::burst::{Burst, REPORT_INTERVAL};
 use nix::errno::Errno;
 use nix::libc;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::Pid;
+use rustix::process::{Pid, geteuid};
 use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
 
 const LEASE: Duration = REPORT_INTERVAL.saturating_mul(2);
@@ -34,8 +35,12 @@ pub fn offer(mountd: Pid) -> io::Result<Fd> {
 /// Raises this thread's priority a step. That takes the same right as undoing the idle policy.
 pub fn qualify() -> anyhow::Result<()> {
     let nice = rustix::process::getpriority_process(None)?;
-    let is_allowed =
-        nice > HIGHEST_PRIORITY && rustix::process::setpriority_process(None, nice - 1).is_ok();
+    // `RLIMIT_NICE` is enough only for threads of one's own user.
+    let may_touch_mountd =
+        !geteuid().is_root() || caps::has_cap(None, CapSet::Effective, Capability::CAP_SYS_NICE)?;
+    let is_allowed = may_touch_mountd
+        && nice > HIGHEST_PRIORITY
+        && rustix::process::setpriority_process(None, nice - 1).is_ok();
     anyhow::ensure!(is_allowed, "it needs CAP_SYS_NICE");
     anyhow::ensure!(
         policy()? == libc::SCHED_OTHER,
