@@ -151,28 +151,30 @@ print(seen == b"".join(records), before, mapped[:6], os.pread(log, 6, 0))
   assert.equal(await daemon.sh(python(source)), "True b'000000' b'edited' b'edited'\n");
 });
 
-test(
-  "a file created read-only can be read and mapped through the descriptor that writes it",
-  needs("fuse"),
-  async (t) => {
+for (const [how, flags, mode] of [
+  ["write-only", "O_WRONLY", "0o644"],
+  ["with a read-only mode", "O_RDWR", "0o444"],
+]) {
+  test(`stores through a mapping undo no write to a file created ${how}`, needs("fuse"), async (t) => {
     const daemon = await startDaemon(t, { backend: "fuse" });
     const source = `
-import mmap, os
-out = os.open("object", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o444)
-os.write(out, b"a" * 10000)
-other = os.open("object", os.O_RDONLY)
-shared, private = mmap.mmap(out, 0), mmap.mmap(out, 0, flags=mmap.MAP_PRIVATE)
-seen = lambda: print(os.pread(out, 3, 0), os.pread(other, 3, 0), shared[:3], private[:3])
-seen()
-shared[0:1] = b"m"
-seen()
-shared[2:3] = b"n"
-os.pwrite(out, b"w", 1)
-seen()
+import mmap, os, time
+out = os.open("shared", os.${flags} | os.O_CREAT, ${mode})
+os.ftruncate(out, 4096)
+os.fchmod(out, 0o644)
+other = os.open("shared", os.O_RDWR)
+mapped, parent = mmap.mmap(other, 0), os.getpid()
+if os.fork() == 0:
+    while os.getppid() == parent:
+        mapped[0] ^= 1
+        time.sleep(0.00002)
+    os._exit(0)
+lost = 0
+for n in range(40_000):
+    os.pwrite(out, b"%08d" % n, 2048)
+    lost += os.pread(other, 8, 2048) != b"%08d" % n
+print(lost)
 `;
-    const lines = ["aaa", "maa", "mwn"].map((text) => `${Array(4).fill(`b'${text}'`).join(" ")}\n`);
-    assert.equal(await daemon.sh(python(source)), lines.join(""));
-    await daemon.stop();
-    assert.equal(await daemon.sh("cat object"), `mwn${"a".repeat(9997)}`);
-  },
-);
+    assert.equal(await daemon.sh(python(source)), "0\n");
+  });
+}

@@ -39,7 +39,6 @@ pub struct Requests {
     mount: Arc<Mount>,
     linger: Linger,
     background: Background,
-    writes_can_skip_cache: bool,
 }
 
 /// Sends the error, or hands the value to `$answer`.
@@ -55,7 +54,7 @@ macro_rules! answer {
 impl Requests {
     pub fn new(mount: Arc<Mount>, device: Fd) -> io::Result<Self> {
         let (linger, background) = (Linger::new(device), Background::start()?);
-        Ok(Self { mount, linger, background, writes_can_skip_cache: false })
+        Ok(Self { mount, linger, background })
     }
 
     fn enter(&self, request: &Request) -> Entered<'_> {
@@ -183,12 +182,8 @@ impl fuser::Filesystem for Requests {
         let wanted = InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_CACHE_SYMLINKS
-            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
-        // Before Linux 6.19, such a write can leave a reader with stale pages. This is the first
-        // protocol version that only later kernels have.
-        self.writes_can_skip_cache = config.kernel_abi() >= fuser::Version(7, 46);
         let _ = config.set_max_write(1 << 20);
         let _ = config.set_max_background(64);
         Ok(())
@@ -302,39 +297,6 @@ impl fuser::Filesystem for Requests {
     ) {
         let kind = NewKind::Symlink(target.as_os_str().as_bytes());
         self.make(request, parent, name, &kind, creation(owner, Mode::empty()), reply);
-    }
-
-    fn create(
-        &self,
-        request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        mode: Mode,
-        _: Mode,
-        flags: OpenFlags,
-        _: bool,
-        owner: Owner,
-        _: &[SecurityContext<'_>],
-        reply: ReplyCreate,
-    ) {
-        if !self.writes_can_skip_cache {
-            // The kernel uses `mknod` from now on.
-            return reply.error(fuser::Errno::ENOSYS);
-        }
-        let mut fs = self.enter(request);
-        let is_repeat = fs.begin_once(request.request_id().0);
-        let kind = NewKind::Node(Kind::RegularFile);
-        let made =
-            fs.make(self.id(parent), name.as_bytes(), &kind, creation(owner, mode), is_repeat);
-        // Skipping the page cache saves a copy, and a request for the file's capabilities.
-        // A file that is born read-only, as git's objects are, is written once and closed.
-        let only_writes = flags.0 & libc::O_ACCMODE == libc::O_WRONLY || mode.bits() & 0o222 == 0;
-        let skips_cache = only_writes && flags.0 & libc::O_DIRECT == 0;
-        let caching = if skips_cache { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::empty() };
-        answer!(reply, made, stat => {
-            let flags = FopenFlags::FOPEN_KEEP_CACHE | caching;
-            reply.created(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION, FileHandle(0), flags);
-        });
     }
 
     fn tmpfile(
@@ -566,8 +528,9 @@ impl fuser::Filesystem for Requests {
         self.set_xattr(request, node, name, None, reply);
     }
 
-    // After one ENOSYS the kernel opens and closes by itself. So a warm read never leaves it,
-    // and there are no handles to lose in a crash.
+    // After one ENOSYS the kernel opens and closes by itself, and creates with `mknod`. So a warm
+    // read never leaves it, and there are no handles to lose in a crash. Never DIRECT_IO: the kernel
+    // may write a mapped page back over a direct write to it.
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         reply.error(fuser::Errno::ENOSYS);
