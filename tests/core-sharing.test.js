@@ -56,6 +56,15 @@ describe("core sharing", needs("root", "fuse", "sys_nice", "taskset", "ionice"),
     await until("a guest again", () => guestOn(mountd, CORES[0]));
   });
 
+  test("mountd stays on the cores that the operator gave it", async (t) => {
+    const daemon = await startDaemon(t, { backend: "fuse" });
+    const mountd = await daemon.workerPid("mountd");
+    await sh(`taskset --all-tasks --pid --cpu-list ${CORES[1]} ${mountd}`);
+    for (const core of CORES) await daemon.sh(`taskset -c ${core} dd if=/dev/zero of=f bs=1 count=9000 status=none`);
+    await until("mountd to be put back", () => threads(mountd).every(({ policy }) => policy === ORDINARY));
+    assert.deepEqual([...new Set(threads(mountd).map(({ cores }) => cores))], [CORES[1]]);
+  });
+
   test("the threads that wait for the disk do not inherit a burst's policy", async (t) => {
     const daemon = await startDaemon(t, { backend: "fuse" });
     const mountd = await daemon.workerPid("mountd");

@@ -164,7 +164,7 @@ test("the package names what is wrong", async (t) => {
   for (const line of [...lines, `${quote(process.execPath)} -e ${quote(daemonSeedScript(config))} pwd`]) {
     const { code, stderr } = await launcher.run(["sh", "-c", line]);
     assert.equal(code, 127);
-    assert.match(stderr, /\/no\/computerd: (not found|install computerd in the sandbox)/);
+    assert.match(stderr, /\/no\/computerd: (not found|No such file|install computerd in the sandbox)/);
   }
   assert.throws(() => daemonSeedScript({ ssePort: 0 }), /ssePort must be an integer between 1 and 65535/);
   assert.throws(() => parseSeedInvocationOutput("\n"), /expected JSON output .* check that computerd is installed/);

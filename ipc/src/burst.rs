@@ -26,14 +26,15 @@ impl Burst {
         rustix::net::send(socket, threads.as_flattened(), flags).map(drop)
     }
 
-    /// Fails once the peer has gone, or has sent something else.
-    pub fn receive(socket: impl AsFd) -> Result<Self> {
+    /// `None` once the peer has gone.
+    pub fn receive(socket: impl AsFd) -> Result<Option<Self>> {
         let mut threads = [[0; 4]; 2];
         let (_, length) = rustix::net::recv(socket, threads.as_flattened_mut(), RecvFlags::TRUNC)?;
         match threads.map(|id| Pid::from_raw(i32::from_ne_bytes(id).max(0))) {
             [Some(server), Some(command)] if length == size_of_val(&threads) => {
-                Ok(Self { server, command })
+                Ok(Some(Self { server, command }))
             }
+            _ if length == 0 => Ok(None),
             _ => Err(Errno::PROTO),
         }
     }

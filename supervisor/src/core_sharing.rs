@@ -42,11 +42,7 @@ pub fn qualify() -> anyhow::Result<()> {
         && nice > HIGHEST_PRIORITY
         && rustix::process::setpriority_process(None, nice - 1).is_ok();
     anyhow::ensure!(is_allowed, "it needs CAP_SYS_NICE");
-    anyhow::ensure!(
-        policy()? == libc::SCHED_OTHER,
-        "the daemon has a scheduling policy of its own"
-    );
-    Ok(())
+    ensure_ordinary(gettid())
 }
 
 fn serve(mountd: Pid, reports: &Fd) -> anyhow::Result<()> {
@@ -58,8 +54,10 @@ fn serve(mountd: Pid, reports: &Fd) -> anyhow::Result<()> {
             guest = None;
             continue;
         }
-        let Burst { server, command } = Burst::receive(reports)?;
-        let allowed = sched_getaffinity(Some(gettid()))?;
+        let Some(Burst { server, command }) = Burst::receive(reports)? else { return Ok(()) };
+        // The main thread shows what the operator has given mountd since it started.
+        let allowed = sched_getaffinity(Some(mountd))?;
+        ensure_ordinary(mountd)?;
         let core = core_of(command).filter(|&core| core < CpuSet::MAX_CPU && allowed.is_set(core));
         if guest.as_ref().map(|guest| guest.core) != core {
             drop(guest.take());
@@ -109,9 +107,11 @@ impl Drop for Guest {
 }
 
 #[expect(unsafe_code)]
-fn policy() -> nix::Result<libc::c_int> {
+fn ensure_ordinary(thread: Pid) -> anyhow::Result<()> {
     // SAFETY: it takes and returns a number.
-    Errno::result(unsafe { libc::sched_getscheduler(0) })
+    let policy = Errno::result(unsafe { libc::sched_getscheduler(thread.as_raw_pid()) })?;
+    anyhow::ensure!(policy == libc::SCHED_OTHER, "it has a scheduling policy of its own");
+    Ok(())
 }
 
 #[expect(unsafe_code)]
@@ -148,7 +148,7 @@ mod tests {
         let not_this_process = rustix::process::getppid().unwrap();
         let refusal = Guest::new(not_this_process, gettid(), 0, CpuSet::new()).err().unwrap();
         assert!(refusal.to_string().ends_with("is not mountd's"), "{refusal}");
-        assert_ne!(policy(), Ok(libc::SCHED_IDLE));
+        ensure_ordinary(gettid()).unwrap();
         assert_eq!(sched_getaffinity(None), Ok(allowed));
     }
 

@@ -39,7 +39,12 @@ impl Pool {
     }
 
     fn work(self: Arc<Self>) {
-        while self.spare_threads.fetch_add(1, Ordering::Relaxed) < MAX_SPARE_THREADS {
+        let one_more = |spare| (spare < MAX_SPARE_THREADS).then_some(spare + 1);
+        while self
+            .spare_threads
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more)
+            .is_ok()
+        {
             let Ok(work) = self.queue.lock().recv() else { break };
             if self.spare_threads.fetch_sub(1, Ordering::Relaxed) == 1 {
                 // If none can be started, what comes next waits its turn.
@@ -47,7 +52,6 @@ impl Pool {
             }
             work();
         }
-        self.spare_threads.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

@@ -183,7 +183,7 @@ impl Parking {
 
 /// A core that is shared with a busy command looks idle to the kernel, which then wakes others there.
 fn leave_core() -> Result<()> {
-    let allowed = sched_getaffinity(None)?;
+    let allowed = sched_getaffinity(Some(rustix::process::getpid()))?;
     let mut others = allowed;
     others.unset(sched_getcpu());
     sched_setaffinity(None, &others)?;
