@@ -15,7 +15,7 @@ const USAGE = `Usage: bench/run [OPTIONS] [SCENARIO or ROW]...
 
   --peer COMMAND    also measure this daemon, which gets PORT, MOUNT_POINT and FUSE_MOUNT
   --columns LIST    some of ${COLUMNS.join(",")}
-  --rounds N        measurements behind each median (1 to 9, by how slow the scenario is)
+  --rounds N        measurements behind each median (1 to 15, by how slow the scenario is)
   --scale X         X times the work that the titles state (1)
   --heavy           add the scenarios that take minutes
   --markdown FILE   write the table into FILE, between <!-- bench --> and <!-- /bench -->

@@ -40,17 +40,26 @@ async function pull(remote: Remote): Promise<number> {
 
 export default [
   {
+    name: "starting",
+    columns: DAEMONS,
+    rounds: 15,
+    rows: { start: { title: "Start to healthy", goal: { peer: 8 } } },
+    async measure(round) {
+      return { start: await timeToHealthy((await prepareSandbox(round)).daemon) };
+    },
+  },
+  {
     name: "idle",
     columns: DAEMONS,
     rows: {
-      start: { title: "Start to healthy", goal: { peer: 8 } },
       "idle-memory": { title: "Memory idle, all processes (PSS)", unit: "MiB", goal: { peer: 5 } },
       "idle-cpu": { title: "Daemon CPU in 2 idle seconds" },
       exec: { title: '`exec("true")` round trip', goal: { peer: 2 } },
     },
     async measure(round) {
       const sandbox = await prepareSandbox(round);
-      const figures: Record<string, number> = { start: await timeToHealthy(sandbox.daemon) };
+      await timeToHealthy(sandbox.daemon);
+      const figures: Record<string, number> = {};
       if (round.wants("idle-memory") || round.wants("idle-cpu")) {
         await sleep(500);
         const before = await sandbox.cpu();
@@ -67,7 +76,6 @@ export default [
   {
     name: "transfers",
     columns: DAEMONS,
-    rounds: 3,
     rows: {
       ...Object.fromEntries(
         Object.entries(TRANSFERS).flatMap(([name, { title, wall, cpu }]) => [
