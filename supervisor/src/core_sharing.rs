@@ -18,8 +18,11 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, geteuid};
 use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
 
+use crate::process::stat_field;
+
 const LEASE: Duration = REPORT_INTERVAL.saturating_mul(2);
 const HIGHEST_PRIORITY: i32 = -20;
+const PROCESSOR_FIELD: usize = 39;
 
 /// Returns the socket for this mountd's reports. Its thread ends when that is closed.
 pub fn offer(mountd: Pid) -> io::Result<Fd> {
@@ -68,8 +71,7 @@ fn serve(mountd: Pid, reports: &Fd) -> anyhow::Result<()> {
 
 /// Where a thread last ran.
 fn core_of(thread: Pid) -> Option<usize> {
-    let stat = std::fs::read(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(36)?.parse().ok()
+    stat_field(format!("/proc/{thread}/task/{thread}"), PROCESSOR_FIELD)
 }
 
 /// A thread of mountd's on a command's core. Dropping it puts the thread back.

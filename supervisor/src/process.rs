@@ -5,7 +5,9 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
+use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use ipc::worker::{Setup, TITLE_PREFIX};
@@ -18,6 +20,7 @@ use crate::worker::Spec;
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for a system call that is merely waiting for the disk to end.
 const STUCK_AFTER: Duration = Duration::from_millis(100);
+const STATE_FIELD: usize = 3;
 
 pub struct Process {
     pub pid: Pid,
@@ -75,14 +78,18 @@ impl Process {
     /// Whether a killed process has only threads that are stuck in the kernel. Such a thread may be
     /// waiting for a request that only its successor can answer.
     pub fn is_stuck(&mut self, now: Instant) -> bool {
-        let is_running = |thread: fs::DirEntry| {
-            let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
-            stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('R'))
-        };
+        let is_running = |thread: fs::DirEntry| stat_field(thread.path(), STATE_FIELD) == Some('R');
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid));
         if threads.into_iter().flatten().flatten().any(is_running) {
             self.stuck_since = None;
         }
         now - *self.stuck_since.get_or_insert(now) >= STUCK_AFTER
     }
+}
+
+/// A field after the name in the `stat` of a thread's directory, numbered as in proc_pid_stat(5).
+pub fn stat_field<T: FromStr>(thread: impl AsRef<Path>, number: usize) -> Option<T> {
+    let stat = fs::read(thread.as_ref().join("stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    stat.rsplit_once(") ")?.1.split(' ').nth(number - STATE_FIELD)?.parse().ok()
 }

@@ -127,7 +127,7 @@ impl Job<'_> {
         let before = self.server.jobs.ask(&Request::Inspect { id: self.id.clone() }).await;
         let name =
             json::text(signal).filter(|name| !name.is_empty()).unwrap_or_else(|| "TERM".into());
-        if let Some(signal) = signal_number(&name).or_else(|| name.parse().ok()) {
+        if let Some(signal) = signal_number(&name) {
             match self.ask(Request::Signal { id: self.id.clone(), signal, after_end: true }).await {
                 Ok(()) | Err(Error::Invalid(_) | Error::Unknown) => {}
                 Err(error) => return Err(error),
