@@ -161,10 +161,15 @@ test("the package names what is wrong", async (t) => {
   const launcher = new Launcher(t);
   const config = { binary: "/no/computerd" };
   const lines = ["quoted", "base64"].map((argvEncoding) => daemonSeedScriptCommand({ ...config, argvEncoding }, "pwd"));
-  for (const line of [...lines, `${quote(process.execPath)} -e ${quote(daemonSeedScript(config))} pwd`]) {
+  const ours = /cannot run \/no\/computerd: install computerd in the sandbox/;
+  for (const [line, message] of [
+    [lines[0], /\/no\/computerd: (not found|No such file)/],
+    [lines[1], ours],
+    [`${quote(process.execPath)} -e ${quote(daemonSeedScript(config))} pwd`, ours],
+  ]) {
     const { code, stderr } = await launcher.run(["sh", "-c", line]);
     assert.equal(code, 127);
-    assert.match(stderr, /\/no\/computerd: (not found|No such file|install computerd in the sandbox)/);
+    assert.match(stderr, message);
   }
   assert.throws(() => daemonSeedScript({ ssePort: 0 }), /ssePort must be an integer between 1 and 65535/);
   assert.throws(() => parseSeedInvocationOutput("\n"), /expected JSON output .* check that computerd is installed/);
