@@ -2,6 +2,7 @@
 
 pub mod allocator;
 pub mod burst;
+pub mod call;
 pub mod channel;
 pub mod codec;
 pub mod config;

@@ -1,4 +1,4 @@
-//! Calls from rpcd to mountd. Each [`Request`] lists what follows it on the call's channel.
+//! Calls from rpcd to mountd. [`Request`] gives the types of what follows each.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -19,44 +19,117 @@ pub struct Hash(#[serde(with = "serde_bytes")] pub [u8; 32]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SessionId(pub u64);
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// Answer: `Reply<Watermarks>`.
-    Watermarks { settle: bool },
-    /// Answer: `Reply<Vec<bool>>`, one for each hash.
-    HasObjects { session: SessionId, hashes: Vec<Hash> },
-    /// The caller sends [`Upload`]s up to an `End` or a `Commit`; closing earlier changes nothing.
-    /// Answer: `Reply<Pushed>`. An error may come early, and the channel then closes.
-    Upload { session: SessionId },
-    /// Answer: `Reply<Window>`, then `Reply<Download>`s up to an `End` or an error.
-    /// The caller sends [`Delivered`] once the host has taken all of them.
-    Fetch(Fetch),
-    /// Answer: `Reply<Download>`s, objects in the order asked, up to an `End` or an error.
-    FetchObjects { session: SessionId, hashes: Vec<Hash> },
-    /// Answer: `Reply<Option<Entry>>`.
-    ReadEntry { path: String },
-    /// No push will name these uploaded objects. Answer: `Reply<()>`.
-    ReleaseObjects { session: SessionId, hashes: Vec<Hash> },
-    /// The session's socket has closed. Answer: `Reply<()>`.
-    EndSession { session: SessionId },
-    /// Answer: `Reply<Stats>`.
-    Stats,
-    /// Answer: `Reply<Checkpoint>`.
-    Checkpoint,
-    /// Answer: `Reply<(FileInfo, Option<Fd>)>`, with a socket if there are bytes to read from it.
-    /// Bytes cross bare, which spares copies, and the caller gets no hold on the file itself.
-    /// Here and below, `path` is relative to the workspace. `range` is cut to the file's size.
-    ReadFile { path: String, range: ByteRange },
-    /// Answer: `Reply<Listed>`s, sorted by name, up to an `End` or an error.
-    ListDirectory { path: String },
-    /// Creates or replaces a node in one step, and makes its parents. For a file the caller closes
-    /// `content` and then sends [`Whole`]; without that nothing changes. Answer: `Reply<FileInfo>`.
-    Write { path: String, node: NewNode, mode: Option<u32>, mtime_ms: Option<i64> },
-    /// Answer: `Reply<()>`.
-    Remove { path: String, recursive: bool },
-    /// Answer: `Reply<Changes>`s for as long as the caller listens. The first comes at once and
-    /// may be empty. Without `after`, only what changes from now on.
-    Watch { after: Option<u64> },
+crate::calls! {
+    pub enum Request fails with Error {
+        GetWatermarks -> Watermarks;
+        HasObjects -> Vec<bool>;
+        Push -> Pushed, inputs Upload;
+        Fetch -> Window, items Download, inputs Delivered;
+        FetchObjects -> (), items Download;
+        ReadEntry -> Option<Entry>;
+        ReleaseObjects -> ();
+        EndSession -> ();
+        GetStats -> Stats;
+        MakeCheckpoint -> Checkpoint;
+        ReadFile -> Opened;
+        ListDirectory -> (), items Listed;
+        Write -> FileInfo, inputs Whole;
+        Remove -> ();
+        Watch -> Changes, items Changes;
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetWatermarks {
+    pub settle: bool,
+}
+
+/// The reply has one flag for each hash.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HasObjects {
+    pub session: SessionId,
+    pub hashes: Vec<Hash>,
+}
+
+/// The caller sends [`Upload`]s up to an `End` or a `Commit`; closing earlier changes nothing.
+/// An error may come early, and the channel then closes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Push {
+    pub session: SessionId,
+}
+
+/// The objects come in the order asked, up to an `End`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FetchObjects {
+    pub session: SessionId,
+    pub hashes: Vec<Hash>,
+}
+
+/// `path` is as on the wire.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadEntry {
+    pub path: String,
+}
+
+/// No push will name these uploaded objects.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReleaseObjects {
+    pub session: SessionId,
+    pub hashes: Vec<Hash>,
+}
+
+/// The session's socket has closed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EndSession {
+    pub session: SessionId,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetStats;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MakeCheckpoint;
+
+/// Here and below, `path` is relative to the workspace. `range` is cut to the file's size.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadFile {
+    pub path: String,
+    pub range: ByteRange,
+}
+
+/// The entries come sorted by name, up to an `End`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListDirectory {
+    pub path: String,
+}
+
+/// Creates or replaces a node in one step, and makes its parents. For a file the caller closes
+/// `content` and then sends [`Whole`]; without that nothing changes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub path: String,
+    pub node: NewNode,
+    pub mode: Option<u32>,
+    pub mtime_ms: Option<i64>,
+    pub precondition: Precondition,
+    /// Who asked, for the log.
+    pub caller: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Remove {
+    pub path: String,
+    pub recursive: bool,
+    pub precondition: Precondition,
+    /// Who asked, for the log.
+    pub caller: String,
+}
+
+/// Goes on for as long as the caller listens. The reply comes at once and may be empty.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Watch {
+    /// Without it, only what changes from now on.
+    pub after: Option<u64>,
 }
 
 pub type Reply<T> = Result<T, Error>;
@@ -80,6 +153,9 @@ pub enum ErrorKind {
     Denied,
     /// The path holds a node of the wrong type, or a directory that is not empty.
     Conflict,
+    PreconditionFailed,
+    /// Too many calls are in progress. Nothing was done, so the call may be made again.
+    Busy,
     Failed,
 }
 
@@ -163,7 +239,8 @@ pub struct Pushed {
     pub applied_cursor: Cursor,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The caller sends [`Delivered`] once the host has taken all that came up to the `End`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fetch {
     pub session: SessionId,
     pub after: Cursor,
@@ -234,7 +311,7 @@ pub enum Listed {
     },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum NewNode {
     /// `content` is a socket.
     File {
@@ -263,6 +340,61 @@ pub struct FileInfo {
     pub size: u64,
     pub mtime_ms: i64,
     pub target: Option<String>,
+    /// Changes whenever the node does. Opaque, in printable ASCII with no space, comma or quote.
+    pub etag: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Opened {
+    pub info: FileInfo,
+    /// A socket, if there are bytes to read. They cross bare, which spares copies, and the caller
+    /// gets no hold on the file itself.
+    pub content: Option<Fd>,
+}
+
+/// What must hold of a path at the moment when it is changed. The default always holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Precondition {
+    pub if_match: Option<Etags>,
+    pub if_none_match: Option<Etags>,
+    /// The latest `mtime_ms` that the node may have, if there is one.
+    pub unmodified_since_ms: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Etags {
+    Any,
+    OneOf(Vec<String>),
+}
+
+impl Etags {
+    pub fn matches(&self, node: &FileInfo) -> bool {
+        match self {
+            Self::Any => true,
+            Self::OneOf(etags) => etags.contains(&node.etag),
+        }
+    }
+}
+
+impl Precondition {
+    /// `current` is what is at `path` now.
+    pub fn check(&self, path: &str, current: Option<&FileInfo>) -> Reply<()> {
+        let cause = match current {
+            None if self.if_match.is_some() => "does not exist, and If-Match needs it to",
+            Some(node) if self.if_match.as_ref().is_some_and(|etags| !etags.matches(node)) => {
+                "has an ETag that If-Match does not name"
+            }
+            Some(node) if self.unmodified_since_ms.is_some_and(|ms| node.mtime_ms > ms) => {
+                "was modified after the time in If-Unmodified-Since"
+            }
+            Some(node) if self.if_none_match.as_ref().is_some_and(|etags| etags.matches(node)) => {
+                "exists, and If-None-Match rules it out"
+            }
+            _ => return Ok(()),
+        };
+        let message = format!("{path:?} {cause}");
+        Err(Error { kind: ErrorKind::PreconditionFailed, message, path: Some(path.to_owned()) })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -274,7 +406,6 @@ pub struct Changes {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ChangedPath {
-    pub rev: u64,
     /// Relative to the workspace.
     pub path: String,
     /// `None` once it is deleted.

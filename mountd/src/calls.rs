@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ipc::Channel;
+use ipc::call::{Call, Responder, refuse};
 use ipc::link::Acceptor;
-use ipc::workspace::{Error, ErrorKind, Fetch, Reply, Request};
+use ipc::workspace::{Error, ErrorKind, Fetch, Push, Request};
 use rustix::io::Errno;
-use serde::Serialize;
 
 use crate::file_api::check_path;
 use crate::path::Place;
@@ -33,11 +33,7 @@ pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
         }
         if Arc::strong_count(&running) > MAX_CALLS {
             let message = format!("more than {MAX_CALLS} workspace calls are in progress");
-            let _ = call.send(&Reply::<()>::Err(Error {
-                kind: ErrorKind::Failed,
-                message,
-                path: None,
-            }));
+            let _ = refuse(&call, &Error { kind: ErrorKind::Busy, message, path: None });
             continue;
         }
         let (workspace, running) = (workspace.clone(), running.clone());
@@ -45,7 +41,7 @@ pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
             if let Err(error) = answer(&workspace, &mut call) {
                 let error = to_wire(&error);
                 // This fails when the error is that the caller has gone.
-                if call.send(&Reply::<()>::Err(error.clone())).is_ok()
+                if refuse(&call, &error).is_ok()
                     && matches!(error.kind, ErrorKind::Failed | ErrorKind::NoSpace)
                 {
                     tracing::warn!("{error}");
@@ -59,69 +55,72 @@ pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
     }
 }
 
-fn answer(workspace: &Workspace, call: &mut Channel) -> Result<()> {
-    let request = call.recv()?;
-    if let Request::Upload { session } | Request::Fetch(Fetch { session, .. }) = request {
+fn answer(workspace: &Workspace, channel: &mut Channel) -> Result<()> {
+    let request = channel.recv()?;
+    if let Request::Push(Push { session }) | Request::Fetch(Fetch { session, .. }) = request {
         workspace.sessions.open(session);
     }
-    match request {
-        Request::Watermarks { settle } => {
-            if settle {
+    match &request {
+        Request::GetWatermarks(call) => {
+            if call.settle {
                 workspace.transact(|core| workspace.settle(core))?;
             }
-            reply(call, workspace.watermarks())
+            reply(call, workspace.watermarks(), channel)
         }
-        Request::HasObjects { session, hashes } => {
-            reply(call, workspace.has_objects(session, &hashes)?)
+        Request::HasObjects(call) => {
+            reply(call, workspace.has_objects(call.session, &call.hashes)?, channel)
         }
-        Request::Upload { session } => {
-            workspace.upload(session, call).and_then(|pushed| reply(call, pushed))
+        Request::Push(call) => reply(call, workspace.upload(call.session, channel)?, channel),
+        Request::Fetch(call) => workspace.fetch(call, channel),
+        Request::FetchObjects(call) => {
+            reply(call, (), channel)?;
+            workspace.fetch_objects(call.session, &call.hashes, channel)
         }
-        Request::Fetch(fetch) => workspace.fetch(&fetch, call),
-        Request::FetchObjects { session, hashes } => {
-            workspace.fetch_objects(session, &hashes, call)
-        }
-        Request::ReadEntry { path } => {
+        Request::ReadEntry(call) => {
+            let path = &call.path;
             let invalid = |cause| {
-                refusal(ErrorKind::Invalid, format!("bad path {path:?}: {cause}"), Some(&path))
+                refusal(ErrorKind::Invalid, format!("bad path {path:?}: {cause}"), Some(path))
             };
-            let inside = match workspace.mount_point.locate(&path).map_err(invalid)? {
+            let inside = match workspace.mount_point.locate(path).map_err(invalid)? {
                 Place::Inside(inside) => Some(inside),
-                Place::Enclosing if workspace.mount_point.is(&path) => Some(String::new()),
+                Place::Enclosing if workspace.mount_point.is(path) => Some(String::new()),
                 Place::Enclosing | Place::Outside => None,
             };
-            reply(call, inside.map(|path| workspace.read_entry(&path)).transpose()?.flatten())
+            let entry = inside.map(|path| workspace.read_entry(&path)).transpose()?.flatten();
+            reply(call, entry, channel)
         }
-        Request::EndSession { session } => {
-            workspace.sessions.end(session);
-            workspace.files.holds.release_session(session);
-            reply(call, ())
+        Request::EndSession(call) => {
+            workspace.sessions.end(call.session);
+            workspace.files.holds.release_session(call.session);
+            reply(call, (), channel)
         }
-        Request::ReleaseObjects { session, hashes } => {
-            let hashes: std::collections::HashSet<_> = hashes.into_iter().collect();
-            workspace.files.holds.release(session, |hash, _| hashes.contains(hash));
-            reply(call, ())
+        Request::ReleaseObjects(call) => {
+            let hashes: std::collections::HashSet<_> = call.hashes.iter().collect();
+            workspace.files.holds.release(call.session, |hash, _| hashes.contains(hash));
+            reply(call, (), channel)
         }
-        Request::Stats => reply(call, workspace.stats()?),
-        Request::Checkpoint => reply(call, workspace.checkpoint()?),
-        Request::ReadFile { path, range } => {
-            on_file("read", &path, |path| workspace.read_file(path, range, call))
-        }
-        Request::ListDirectory { path } => {
-            on_file("list", &path, |path| workspace.list_directory(path, call))
-        }
-        Request::Write { path, node, mode, mtime_ms } => on_file("write", &path, |path| {
-            workspace.write(path, &node, mode, mtime_ms, call).and_then(|info| reply(call, info))
+        Request::GetStats(call) => reply(call, workspace.stats()?, channel),
+        Request::MakeCheckpoint(call) => reply(call, workspace.checkpoint()?, channel),
+        Request::ReadFile(call) => on_file("read", &call.path, |path| {
+            workspace.read_file(path, call.range, Responder::to(call, channel))
         }),
-        Request::Remove { path, recursive } => {
-            on_file("remove", &path, |path| reply(call, workspace.remove(path, recursive)?))
-        }
-        Request::Watch { after } => workspace.watch(after, call),
+        Request::ListDirectory(call) => on_file("list", &call.path, |path| {
+            workspace.list_directory(path, Responder::to(call, channel))
+        }),
+        Request::Write(call) => on_file("write", &call.path, |path| {
+            let info = workspace.write(path, call, &mut Responder::to(call, channel))?;
+            reply(call, info, channel)
+        }),
+        Request::Remove(call) => on_file("remove", &call.path, |path| {
+            reply(call, workspace.remove(path, call)?, channel)
+        }),
+        Request::Watch(call) => workspace.watch(call.after, Responder::to(call, channel)),
     }
 }
 
-fn reply<T: Serialize>(call: &Channel, value: T) -> Result<()> {
-    Ok(call.send(&Reply::Ok(value))?)
+fn reply<C: Call>(call: &C, reply: C::Reply, channel: &mut Channel) -> Result<()> {
+    Responder::to(call, channel).reply(&reply)?;
+    Ok(())
 }
 
 fn on_file(verb: &str, given: &str, work: impl FnOnce(&str) -> Result<()>) -> Result<()> {

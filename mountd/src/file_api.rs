@@ -6,10 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ipc::Channel;
+use ipc::call::{Items, Responder};
 use ipc::codec::Fd;
 use ipc::workspace::{
-    ByteRange, ChangedPath, Changes, ErrorKind, FileInfo, FileKind, Listed, NewNode, Reply, Whole,
+    ByteRange, ChangedPath, Changes, ErrorKind, FileInfo, FileKind, ListDirectory, Listed, NewNode,
+    Opened, Precondition, ReadFile, Remove, Watch, Write,
 };
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::FileType;
@@ -51,6 +52,15 @@ fn describe(dir: &Handle, name: &str, stat: &Stat) -> Result<FileInfo> {
         size: stat.size,
         mtime_ms: stat.mtime_ms(),
         target,
+        etag: format!(
+            "{:x}-{:x}-{:x}.{:x}-{:x}.{:x}",
+            stat.inode,
+            stat.size,
+            stat.mtime.tv_sec,
+            stat.mtime.tv_nsec,
+            stat.ctime.tv_sec,
+            stat.ctime.tv_nsec
+        ),
     })
 }
 
@@ -72,12 +82,18 @@ fn pour(socket: &Fd, file: &Handle) -> rustix::io::Result<()> {
 }
 
 impl Workspace {
-    pub fn read_file(&self, path: &str, range: ByteRange, call: &Channel) -> Result<()> {
+    pub fn read_file(
+        &self,
+        path: &str,
+        range: ByteRange,
+        call: Responder<'_, ReadFile>,
+    ) -> Result<()> {
         let (parent, name) = path::split(path);
         let dir = self.open_as_user(parent)?;
         let stat = dir.stat_child(name)?;
         if !stat.is_file() {
-            return Ok(call.send(&Reply::Ok((describe(&dir, name, &stat)?, None::<Fd>)))?);
+            call.reply(&Opened { info: describe(&dir, name, &stat)?, content: None })?;
+            return Ok(());
         }
         let (file, stat) = dir.open_file(name)?;
         if !stat.readable_by(&self.files.user) {
@@ -91,7 +107,7 @@ impl Workspace {
         };
         let sockets = (offset < end).then(UnixStream::pair).transpose()?;
         let (near, far) = sockets.unzip();
-        call.send(&Reply::Ok((describe(&dir, name, &stat)?, far.map(Fd::new))))?;
+        call.reply(&Opened { info: describe(&dir, name, &stat)?, content: far.map(Fd::new) })?;
         let Some(near) = near else { return Ok(()) };
         rustix::net::sockopt::set_socket_send_buffer_size(&near, PIECE_BYTES)?;
         while offset < end {
@@ -103,13 +119,14 @@ impl Workspace {
         Ok(())
     }
 
-    pub fn list_directory(&self, path: &str, call: &Channel) -> Result<()> {
+    pub fn list_directory(&self, path: &str, call: Responder<'_, ListDirectory>) -> Result<()> {
         let dir = self.open_as_user(path)?;
         if !dir.stat()?.readable_by(&self.files.user) {
             return Err(Errno::ACCESS.into());
         }
         let mut names = dir.list()?;
         names.sort_unstable();
+        let call = call.reply(&())?;
         let (mut batch, mut omitted) = (Vec::new(), 0);
         for name in &names {
             let Ok(name) = str::from_utf8(name) else {
@@ -128,13 +145,13 @@ impl Workspace {
                 }
             }
             if batch.len() == BATCH {
-                call.send(&Reply::Ok(Listed::Entries(std::mem::take(&mut batch))))?;
+                call.send(&Listed::Entries(std::mem::take(&mut batch)))?;
             }
         }
         if !batch.is_empty() {
-            call.send(&Reply::Ok(Listed::Entries(batch)))?;
+            call.send(&Listed::Entries(batch))?;
         }
-        Ok(call.send(&Reply::Ok(Listed::End { omitted }))?)
+        Ok(call.send(&Listed::End { omitted })?)
     }
 
     /// What is at `path`, if the workspace user could put something there.
@@ -154,14 +171,24 @@ impl Workspace {
         Ok(existing)
     }
 
+    fn check_precondition(&self, path: &str, precondition: &Precondition) -> Result<()> {
+        let (parent, name) = path::split(path);
+        let mut current = None;
+        if let Some(dir) = present(self.open_as_user(parent))?
+            && let Some(stat) = present(dir.stat_child(name))?
+        {
+            current = Some(describe(&dir, name, &stat)?);
+        }
+        Ok(precondition.check(path, current.as_ref())?)
+    }
+
     pub fn write(
         &self,
         path: &str,
-        node: &NewNode,
-        mode: Option<u32>,
-        mtime_ms: Option<i64>,
-        call: &mut Channel,
+        write: &Write,
+        call: &mut Responder<'_, Write>,
     ) -> Result<FileInfo> {
+        let &Write { ref node, mode, mtime_ms, ref precondition, .. } = write;
         let existing = self.check_writable(path)?;
         let is_dir = matches!(node, NewNode::Dir);
         match existing {
@@ -169,6 +196,7 @@ impl Workspace {
             Some(stat) if !stat.is_dir() && is_dir => return Err(Errno::EXIST.into()),
             _ => {}
         }
+        self.check_precondition(path, precondition)?;
         let mode = mode.map(|mode| mode & 0o7777);
         // Start-up clears the staging directory, so it has to be over.
         self.wait_until_serving()?;
@@ -177,7 +205,7 @@ impl Workspace {
             NewNode::File { content } => {
                 let file = batch.create_file(0)?;
                 pour(content, &file)?;
-                call.recv::<Whole>()?;
+                call.input()?;
                 let kept_mode =
                     existing.filter(Stat::is_file).map_or(0o644, |stat| stat.mode & 0o777);
                 hand_over(&file, &self.files.user, Some(mode.unwrap_or(kept_mode)), mtime_ms)?;
@@ -188,6 +216,7 @@ impl Workspace {
             NewNode::Dir => {}
         }
         self.edit(path, |editor, policy| {
+            self.check_precondition(path, precondition)?;
             let (parent, name) = path::split(path);
             policy.may_replace = false;
             let dir = editor.ensure_dir(parent, policy)?;
@@ -206,7 +235,8 @@ impl Workspace {
         })
     }
 
-    pub fn remove(&self, path: &str, recursive: bool) -> Result<()> {
+    pub fn remove(&self, path: &str, remove: &Remove) -> Result<()> {
+        let &Remove { recursive, ref precondition, .. } = remove;
         if path.is_empty() {
             return Err(refusal(
                 ErrorKind::Invalid,
@@ -216,6 +246,7 @@ impl Workspace {
         }
         self.check_writable(path)?.ok_or(Errno::NOENT)?;
         self.edit(path, |editor, policy| {
+            self.check_precondition(path, precondition)?;
             let (parent, name) = path::split(path);
             let dir = editor.open_dir(parent)?.ok_or(Errno::NOENT)?;
             policy.may_empty = recursive;
@@ -246,44 +277,39 @@ impl Workspace {
     }
 
     /// Streams the paths that change, until the caller hangs up.
-    pub fn watch(&self, mut after: Option<u64>, call: &Channel) -> Result<()> {
-        let mut is_first = true;
-        loop {
-            let changes = self.transact(|core| {
-                self.settle(core)?;
-                let mut changes = Changes { cursor: core.index.rev(), paths: Vec::new() };
-                core.index.visit_revs(
-                    after.unwrap_or(changes.cursor).saturating_add(1),
-                    u64::MAX,
-                    |row| {
-                        if !row.path.is_empty() {
-                            changes.paths.push(ChangedPath {
-                                rev: row.rev,
-                                kind: row.version.kind(),
-                                path: row.path,
-                            });
-                        }
-                        if changes.paths.len() < BATCH {
-                            return Ok(ControlFlow::Continue(()));
-                        }
-                        changes.cursor = row.rev;
-                        Ok(ControlFlow::Break(()))
-                    },
-                )?;
-                Ok(changes)
-            })?;
-            after = Some(changes.cursor);
-            if std::mem::take(&mut is_first) || !changes.paths.is_empty() {
-                call.send(&Reply::Ok(&changes))?;
-            }
-            if !self.wait_for_change(changes.cursor, call).context("cannot wait for changes")? {
-                return Ok(());
+    pub fn watch(&self, after: Option<u64>, call: Responder<'_, Watch>) -> Result<()> {
+        let mut changes = self.changes_after(after)?;
+        let call = call.reply(&changes)?;
+        while self.wait_for_change(changes.cursor, &call).context("cannot wait for changes")? {
+            changes = self.changes_after(Some(changes.cursor))?;
+            if !changes.paths.is_empty() {
+                call.send(&changes)?;
             }
         }
+        Ok(())
+    }
+
+    fn changes_after(&self, after: Option<u64>) -> Result<Changes> {
+        self.transact(|core| {
+            self.settle(core)?;
+            let mut changes = Changes { cursor: core.index.rev(), paths: Vec::new() };
+            let first = after.unwrap_or(changes.cursor).saturating_add(1);
+            core.index.visit_revs(first, u64::MAX, |row| {
+                if !row.path.is_empty() {
+                    changes.paths.push(ChangedPath { kind: row.version.kind(), path: row.path });
+                }
+                if changes.paths.len() < BATCH {
+                    return Ok(ControlFlow::Continue(()));
+                }
+                changes.cursor = row.rev;
+                Ok(ControlFlow::Break(()))
+            })?;
+            Ok(changes)
+        })
     }
 
     /// False if the caller hung up first.
-    fn wait_for_change(&self, cursor: u64, call: &Channel) -> rustix::io::Result<bool> {
+    fn wait_for_change(&self, cursor: u64, call: &Items<'_, Watch>) -> rustix::io::Result<bool> {
         let hung_up = |wait_ms| {
             rustix::event::poll(
                 &mut [PollFd::new(call, PollFlags::RDHUP)],

@@ -1,6 +1,7 @@
 //! The worker that speaks the outside protocols.
 
 pub mod api;
+mod caller;
 pub mod capnweb;
 mod daemon;
 pub mod daemond;

@@ -3,13 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
-use ipc::AsyncChannel;
+use ipc::call::{Call, Calling};
 use ipc::link::{AsyncDialer, Dialer};
 use ipc::workspace::{Error, ErrorKind, Reply, Request};
-use serde::de::DeserializeOwned;
 
 /// Few, because the call itself may be what kills mountd.
 const MAX_ATTEMPTS: u32 = 4;
+
+pub trait MountdCall: Call<Request = Request, Error = Error> {}
+impl<C: Call<Request = Request, Error = Error>> MountdCall for C {}
 
 #[derive(Clone)]
 pub struct Workspace(Arc<AsyncDialer>);
@@ -20,27 +22,27 @@ impl Workspace {
     }
 
     /// Makes a call, once.
-    pub async fn call(&self, request: &Request) -> io::Result<AsyncChannel> {
-        self.0.call(request).await
+    pub async fn call<C: MountdCall>(&self, call: C) -> io::Result<Calling<C>> {
+        self.0.call(&call.into()).await.map(Calling::new)
     }
 
-    /// Makes a call that may be repeated, and reads its first answer.
-    pub async fn open<T: DeserializeOwned>(&self, request: &Request) -> Reply<(T, AsyncChannel)> {
-        let mut attempts = Attempts::default();
+    /// Makes a call that may be repeated, and reads its reply.
+    pub async fn open<C: MountdCall>(&self, call: C) -> Reply<(C::Reply, Calling<C>)> {
+        let (request, mut attempts) = (call.into(), Attempts::default());
         loop {
             let answer = async {
-                let mut channel = self.call(request).await?;
-                Ok((channel.recv::<Reply<T>>().await?, channel))
+                let mut calling = Calling::<C>::new(self.0.call(&request).await?);
+                Ok((calling.reply().await?, calling))
             };
             match answer.await {
-                Ok((reply, channel)) => return Ok((reply?, channel)),
+                Ok((reply, calling)) => return Ok((reply?, calling)),
                 Err(error) => attempts.again_after(error)?,
             }
         }
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Reply<T> {
-        Ok(self.open(request).await?.0)
+    pub async fn ask<C: MountdCall>(&self, call: C) -> Reply<C::Reply> {
+        Ok(self.open(call).await?.0)
     }
 }
 

@@ -5,8 +5,8 @@ use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::response::sse::Event;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ipc::AsyncChannel;
-use ipc::workspace::{Changes, Reply, Request};
+use ipc::call::Calling;
+use ipc::workspace::{Changes, Reply, Watch};
 use serde::Deserialize;
 use serde_json::json;
 use utoipa::IntoParams;
@@ -37,8 +37,8 @@ pub async fn changes(
     headers: HeaderMap,
 ) -> Result<Response> {
     let after = resume_after(&headers, query.after)?;
-    let (first, channel): (Changes, _) = daemon.workspace.open(&Request::Watch { after }).await?;
-    let watch = Watch { workspace: daemon.workspace.clone(), channel, cursor: first.cursor };
+    let (first, channel) = daemon.workspace.open(Watch { after }).await?;
+    let watch = Watcher { workspace: daemon.workspace.clone(), channel, cursor: first.cursor };
     let later =
         stream::try_unfold(
             watch,
@@ -47,20 +47,20 @@ pub async fn changes(
     Ok(event_stream(stream::iter([Ok(first)]).chain(later).map_ok(event)))
 }
 
-struct Watch {
+struct Watcher {
     workspace: Workspace,
-    channel: AsyncChannel,
+    channel: Calling<Watch>,
     cursor: u64,
 }
 
-impl Watch {
+impl Watcher {
     async fn next(&mut self) -> Reply<Changes> {
-        let changes: Changes = match self.channel.recv::<Reply<_>>().await {
+        let changes = match self.channel.item().await {
             Ok(changes) => changes?,
             Err(error) => {
                 Attempts::default().again_after(error)?;
-                let again = Request::Watch { after: Some(self.cursor) };
-                let (changes, channel) = self.workspace.open(&again).await?;
+                let again = Watch { after: Some(self.cursor) };
+                let (changes, channel) = self.workspace.open(again).await?;
                 self.channel = channel;
                 changes
             }

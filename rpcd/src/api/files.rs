@@ -5,19 +5,22 @@ use std::os::unix::net::UnixStream;
 
 use axum::Json;
 use axum::body::{Body, BodyDataStream, Bytes};
-use axum::extract::{Query, State};
+use axum::extract::{Extension, Query, State};
 use axum::http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, RANGE};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use ipc::codec::Fd;
-use ipc::workspace::{self, ByteRange, Listed, NewNode, Reply, Request, Whole};
+use ipc::workspace::{
+    self, ByteRange, ListDirectory, Listed, NewNode, Opened, ReadFile, Remove, Reply, Whole, Write,
+};
 use nix::sys::socket::{setsockopt, sockopt};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Binary, Checked, Code, INERT_BYTES, Problem, Result, Shared, drain};
+use crate::caller::Caller;
 use crate::daemon::Daemon;
 use crate::http::header;
 use crate::workspace::{is_cut, lost};
@@ -128,8 +131,8 @@ pub async fn read(
     // No validator is ever sent, so an `If-Range` cannot match.
     let asked = parse_range(header(&headers, RANGE)).filter(|_| !headers.contains_key(IF_RANGE));
     let range = if query.stat { ByteRange::Last(0) } else { asked.unwrap_or(WHOLE_FILE) };
-    let request = Request::ReadFile { path: path.clone(), range };
-    let (info, content): (workspace::FileInfo, _) = daemon.workspace.ask(&request).await?;
+    let Opened { info, content } =
+        daemon.workspace.ask(ReadFile { path: path.clone(), range }).await?;
     let conflict = |what| Err(Problem::new(Code::Conflict, format_args!("{path} is {what}")));
     match info.kind {
         _ if query.stat => Ok(Json(FileInfo::from(info)).into_response()),
@@ -202,10 +205,10 @@ fn into_async(socket: UnixStream) -> io::Result<tokio::net::UnixStream> {
 
 /// Streamed, since a directory may be huge.
 async fn list(daemon: &Daemon, path: String) -> Result<Response> {
-    let first = daemon.workspace.open::<Listed>(&Request::ListDirectory { path }).await?;
-    let rest = stream::try_unfold(Some((first, "")), |next| async move {
-        let Some(((listed, mut channel), mut separator)) = next else { return Reply::Ok(None) };
-        let entries = match listed {
+    let ((), listing) = daemon.workspace.open(ListDirectory { path }).await?;
+    let rest = stream::try_unfold(Some((listing, "")), |next| async move {
+        let Some((mut listing, mut separator)) = next else { return Reply::Ok(None) };
+        let entries = match listing.item().await.map_err(lost)?? {
             Listed::Entries(entries) => entries,
             Listed::End { omitted: 0 } => return Ok(Some(("]}".into(), None))),
             Listed::End { omitted } => {
@@ -217,8 +220,7 @@ async fn list(daemon: &Daemon, path: String) -> Result<Response> {
             json.extend(std::mem::replace(&mut separator, ",").bytes());
             serde_json::to_writer(&mut json, &FileInfo::from(info)).expect("a Vec takes any write");
         }
-        let listed = channel.recv::<Reply<Listed>>().await.map_err(lost)??;
-        Ok(Some((Bytes::from(json), Some(((listed, channel), separator)))))
+        Ok(Some((Bytes::from(json), Some((listing, separator)))))
     });
     let opening = stream::iter([Ok(Bytes::from_static(br#"{"entries":["#))]);
     Ok(crate::http::json(Body::from_stream(opening.chain(rest))))
@@ -234,18 +236,21 @@ async fn list(daemon: &Daemon, path: String) -> Result<Response> {
 pub async fn write(
     State(daemon): Shared,
     uri: Uri,
+    Extension(caller): Extension<Caller>,
     query: Result<Checked<Query<WriteQuery>>>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<FileInfo>> {
     let mut body = body.into_data_stream();
-    let written = async { store(&daemon, &uri, query?.0.0, &headers, &mut body).await }.await;
+    let written =
+        async { store(&daemon, caller, &uri, query?.0.0, &headers, &mut body).await }.await;
     drain(body);
     Ok(Json(written?.into()))
 }
 
 async fn store(
     daemon: &Daemon,
+    caller: Caller,
     uri: &Uri,
     query: WriteQuery,
     headers: &HeaderMap,
@@ -259,7 +264,14 @@ async fn store(
     }
     let mode = query.mode.as_deref().map(parse_mode).transpose()?;
     let is_slashed = !path.is_empty() && uri.path().ends_with('/');
-    let request = |node| Request::Write { path, node, mode, mtime_ms: query.mtime_ms };
+    let request = |node| Write {
+        path,
+        node,
+        mode,
+        mtime_ms: query.mtime_ms,
+        precondition: <_>::default(),
+        caller: caller.to_string(),
+    };
     let node = match (query.kind.unwrap_or(FileKind::File), query.target) {
         (FileKind::Dir, None) => NewNode::Dir,
         _ if is_slashed => {
@@ -269,20 +281,19 @@ async fn store(
         (FileKind::Symlink, Some(target)) => NewNode::Symlink { target },
         _ => return Err(Problem::invalid("'kind' must be file, dir, or symlink with a 'target'")),
     };
-    Ok(daemon.workspace.ask(&request(node)).await?)
+    Ok(daemon.workspace.ask(request(node)).await?)
 }
 
 async fn upload(
     daemon: &Daemon,
-    request: impl FnOnce(NewNode) -> Request,
+    request: impl FnOnce(NewNode) -> Write,
     body: &mut BodyDataStream,
 ) -> Result<workspace::FileInfo> {
     let (near, far) = UnixStream::pair().map_err(lost)?;
     setsockopt(&near, sockopt::SndBuf, &PIECE_BYTES).map_err(|errno| lost(errno.into()))?;
     let mut content = into_async(near).map_err(lost)?;
     let request = request(NewNode::File { content: Fd::new(far) });
-    let mut channel = daemon.workspace.call(&request).await.map_err(lost)?;
-    drop(request);
+    let mut channel = daemon.workspace.call(request).await.map_err(lost)?;
     let cut_short = |error| Problem::invalid(format_args!("the body is incomplete: {error}"));
     let mut sent = Ok(());
     while sent.is_ok()
@@ -297,7 +308,7 @@ async fn upload(
     match sent {
         Err(error) if !is_cut(&error) => Err(lost(error).into()),
         // mountd hangs up after an early refusal, which can still be read.
-        _ => Ok(channel.recv::<Reply<_>>().await.map_err(lost)??),
+        _ => Ok(channel.reply().await.map_err(lost)??),
     }
 }
 
@@ -312,12 +323,18 @@ fn parse_mode(digits: &str) -> Result<u32> {
 pub async fn remove(
     State(daemon): Shared,
     uri: Uri,
+    Extension(caller): Extension<Caller>,
     Checked(Query(query)): Checked<Query<RemoveQuery>>,
 ) -> Result<StatusCode> {
-    let request = Request::Remove { path: FilePath::of(&uri)?.path, recursive: query.recursive };
+    let request = Remove {
+        precondition: <_>::default(),
+        caller: caller.to_string(),
+        path: FilePath::of(&uri)?.path,
+        recursive: query.recursive,
+    };
     // Never repeated: the path may have been made again.
-    let mut channel = daemon.workspace.call(&request).await.map_err(lost)?;
-    channel.recv::<Reply<()>>().await.map_err(lost)??;
+    let mut channel = daemon.workspace.call(request).await.map_err(lost)?;
+    channel.reply().await.map_err(lost)??;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -349,7 +366,7 @@ impl From<workspace::FileKind> for FileKind {
 
 impl From<workspace::FileInfo> for FileInfo {
     fn from(info: workspace::FileInfo) -> Self {
-        let workspace::FileInfo { name, kind, mode, size, mtime_ms, target } = info;
+        let workspace::FileInfo { name, kind, mode, size, mtime_ms, target, .. } = info;
         Self {
             name,
             kind: kind.into(),

@@ -34,7 +34,9 @@ pub enum Code {
     NoTerminal,
     LimitUnenforceable,
     OutputGone,
+    PreconditionFailed,
     RangeNotSatisfiable,
+    Busy,
     NoSpace,
     Internal,
 }
@@ -55,6 +57,8 @@ impl Code {
             | Self::NoTerminal
             | Self::LimitUnenforceable => StatusCode::CONFLICT,
             Self::OutputGone => StatusCode::GONE,
+            Self::PreconditionFailed => StatusCode::PRECONDITION_FAILED,
+            Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
             Self::RangeNotSatisfiable => StatusCode::RANGE_NOT_SATISFIABLE,
             Self::NoSpace => StatusCode::INSUFFICIENT_STORAGE,
             Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
@@ -105,6 +109,8 @@ impl From<workspace::Error> for Problem {
             NotFound => Code::NotFound,
             Denied => Code::Forbidden,
             Conflict => Code::Conflict,
+            PreconditionFailed => Code::PreconditionFailed,
+            Busy => Code::Busy,
             UnknownHash | MissingChunk | Failed => Code::Internal,
         };
         Self::new(code, error)

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::dial::{self, Client};
 use super::text;
+use crate::caller::Caller;
 use crate::daemon::Daemon;
 use crate::rpc;
 
@@ -67,7 +68,7 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
         match dialled {
             Ok(socket) => {
                 tracing::info!("connected to {ws}");
-                rpc::serve(daemon, socket, replaced).await;
+                rpc::serve(daemon, Caller::Dialled(ws.as_str().into()), socket, replaced).await;
                 tracing::info!("the connection to {ws} has ended");
             }
             Err(error) => tracing::warn!("cannot dial {ws}: {error:#}"),

@@ -13,6 +13,7 @@ use subtle::ConstantTimeEq;
 
 use super::{header, owner, text, upgrade};
 use crate::api::{self, Code, Problem};
+use crate::caller::Caller;
 
 pub enum Admission {
     /// Anyone may ask this.
@@ -30,6 +31,14 @@ pub struct Gate {
 impl Gate {
     pub fn new(peer: SocketAddr, local: SocketAddr) -> Self {
         Self { peer, local, owner: OnceLock::new() }
+    }
+
+    /// The user is known once a check has needed it.
+    pub fn caller(&self) -> Caller {
+        match self.owner.get() {
+            Some(&Ok(uid)) => Caller::User(uid),
+            _ => Caller::Address(self.peer),
+        }
     }
 
     pub fn check(

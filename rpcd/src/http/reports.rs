@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use axum::response::Response;
 use ipc::config::Backend;
 use ipc::ignore::Matcher;
-use ipc::workspace::{Checkpoint, Reply, Request, Stats, Watermarks};
+use ipc::workspace::{GetStats, GetWatermarks, MakeCheckpoint, Reply, Stats};
 use serde_json::{Map, Value, json};
 
 use crate::capnweb::encode_plain;
@@ -15,7 +15,7 @@ use crate::daemon::Daemon;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn watermarks(daemon: &Daemon) -> Reply<Response> {
-    let marks: Watermarks = daemon.workspace.ask(&Request::Watermarks { settle: false }).await?;
+    let marks = daemon.workspace.ask(GetWatermarks { settle: false }).await?;
     let mut body = Vec::new();
     encode_plain(&marks.into(), &mut body);
     Ok(super::json(body))
@@ -23,7 +23,7 @@ pub async fn watermarks(daemon: &Daemon) -> Reply<Response> {
 
 pub async fn checkpoint(daemon: &Daemon) -> Reply<Response> {
     let start = Instant::now();
-    let done: Checkpoint = daemon.workspace.ask(&Request::Checkpoint).await?;
+    let done = daemon.workspace.ask(MakeCheckpoint).await?;
     Ok(respond(json!({
         "walFrames": done.wal_frames,
         "sizeBytes": done.size_bytes,
@@ -32,12 +32,12 @@ pub async fn checkpoint(daemon: &Daemon) -> Reply<Response> {
 }
 
 pub async fn stats(daemon: &Daemon) -> Reply<Response> {
-    let stats: Stats = daemon.workspace.ask(&Request::Stats).await?;
+    let stats = daemon.workspace.ask(GetStats).await?;
     Ok(respond(json!(stats.figures)))
 }
 
 pub async fn prompt_stats(daemon: &Daemon) -> Option<Stats> {
-    promptly(daemon.workspace.ask(&Request::Stats)).await
+    promptly(daemon.workspace.ask(GetStats)).await
 }
 
 /// `None` if the worker fails, or does not answer at once.

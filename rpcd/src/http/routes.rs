@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{Extension, Request, State};
 use axum::http::header::ALLOW;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use super::{connect, json, metrics, reports, text, upgrade};
+use crate::caller::Caller;
 use crate::daemon::Daemon;
 use crate::{api, rpc};
 
@@ -16,11 +17,15 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
     api::router().fallback(route).with_state(daemon)
 }
 
-async fn route(State(daemon): State<Arc<Daemon>>, request: Request) -> Response {
+async fn route(
+    State(daemon): State<Arc<Daemon>>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Response {
     let (method, headers) = (request.method(), request.headers());
     let answer = match request.uri().path() {
         "/api" if upgrade::is_requested(headers) => {
-            let serve = |socket| rpc::serve(daemon, socket, std::future::pending::<()>());
+            let serve = |socket| rpc::serve(daemon, caller, socket, std::future::pending::<()>());
             Ok(upgrade::accept(request, serve))
         }
         "/api" => Ok(text(StatusCode::BAD_REQUEST, "/api requires a websocket upgrade")),

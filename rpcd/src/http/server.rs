@@ -83,9 +83,10 @@ impl Server {
         setsockopt(&stream, sockopt::TcpKeepInterval, &(KEEPALIVE.as_secs() as u32))?;
         let gate = Gate::new(stream.peer_addr()?, stream.local_addr()?);
         let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
-            let request = request.map(Body::new);
+            let mut request = request.map(Body::new);
             self.daemon.counters.requests.add(1);
             let admission = gate.check(&self.daemon.config, &request);
+            request.extensions_mut().insert(gate.caller());
             match admission {
                 Ok(Admission::Trusted) => drop(self.strangers.lock().remove(&number)),
                 Ok(Admission::Public) => {}

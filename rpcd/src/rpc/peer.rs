@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
-use ipc::workspace::{Request, SessionId};
+use ipc::workspace::{EndSession, SessionId};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use tokio::sync::OnceCell;
@@ -12,6 +12,7 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::roster::Presence;
 use super::{defuse, dispatch, exec_id, exists};
+use crate::caller::Caller;
 use crate::capnweb::{Call, Error, Id, Session, Source, Value};
 use crate::daemon::Daemon;
 
@@ -20,6 +21,7 @@ pub struct Peer(Arc<Shared>);
 
 struct Shared {
     daemon: Arc<Daemon>,
+    caller: Caller,
     session: Mutex<Session>,
     /// Streams take turns at the socket, in the order they asked.
     turn: tokio::sync::Mutex<()>,
@@ -31,10 +33,11 @@ struct Shared {
 }
 
 impl Peer {
-    pub(super) fn new(daemon: Arc<Daemon>) -> Self {
+    pub(super) fn new(daemon: Arc<Daemon>, caller: Caller) -> Self {
         let session = Mutex::new(Session::new(exists));
         Self(Arc::new(Shared {
             daemon,
+            caller,
             session,
             turn: <_>::default(),
             sync_id: OnceLock::new(),
@@ -46,6 +49,10 @@ impl Peer {
 
     pub fn daemon(&self) -> &Daemon {
         &self.0.daemon
+    }
+
+    pub fn caller(&self) -> &Caller {
+        &self.0.caller
     }
 
     pub fn sync_id(&self) -> SessionId {
@@ -123,7 +130,7 @@ impl Peer {
             peer.daemon().counters.calls.add(1);
             if let Err(error) = &outcome {
                 peer.daemon().counters.failed_calls.add(1);
-                tracing::debug!("a call was rejected: {:?}", error.message);
+                tracing::debug!(caller = %peer.caller(), error = error.message, "call rejected");
             }
             peer.session().finish(call.id, outcome.map_err(defuse));
         });
@@ -136,7 +143,7 @@ impl Drop for Shared {
         if let Some(&session) = self.sync_id.get() {
             let daemon = self.daemon.clone();
             tokio::spawn(async move {
-                daemon.workspace.ask::<()>(&Request::EndSession { session }).await.ok();
+                daemon.workspace.ask(EndSession { session }).await.ok();
                 daemon.roster.leave(session);
             });
         }

@@ -17,6 +17,7 @@ use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig
 use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::Peer;
+use crate::caller::Caller;
 use crate::capnweb::{Fatal, MAX_MESSAGE_BYTES, Session};
 use crate::daemon::Daemon;
 
@@ -45,8 +46,8 @@ enum Ending {
 }
 
 /// Serves until the peer leaves or `replaced` completes.
-pub async fn serve(daemon: Arc<Daemon>, mut socket: Socket, replaced: impl Future) {
-    let peer = Peer::new(daemon.clone());
+pub async fn serve(daemon: Arc<Daemon>, caller: Caller, mut socket: Socket, replaced: impl Future) {
+    let peer = Peer::new(daemon.clone(), caller);
     daemon.counters.sessions_opened.add(1);
     let ending = tokio::select! {
         biased;

@@ -1,77 +1,103 @@
 //! Reads a fetch from mountd, and carries on from the same place if mountd dies under it.
 
-use ipc::AsyncChannel;
-use ipc::workspace::{Cursor, Delivered, Download, Fetch, Hash, Reply, Request, Window};
+use ipc::call::Calling;
+use ipc::workspace::{Cursor, Delivered, Download, Fetch, FetchObjects, Hash, Reply, Window};
 
 use crate::rpc::Peer;
-use crate::workspace::{Attempts, Workspace};
+use crate::workspace::{Attempts, MountdCall, Workspace};
 
-pub struct Downloader {
-    workspace: Workspace,
-    /// Asks for what is still to come, once `objects_read` hashes are dropped from it.
-    request: Request,
-    objects_read: usize,
-    channel: Option<AsyncChannel>,
+/// A call whose items are [`Download`]s.
+pub trait Resumable:
+    MountdCall<Item = Download, Reply: Send, Input: Send + Sync> + Send + Sync
+{
+    /// What tells mountd that the host has taken everything.
+    const RECEIPT: Option<Self::Input>;
+
+    /// Asks for what follows, given how many objects have come, and the last entry.
+    fn rest(&self, objects: usize, last: Option<&Cursor>) -> Self;
 }
 
-impl Downloader {
-    pub fn objects(peer: &Peer, hashes: Vec<Hash>) -> Self {
-        let request = Request::FetchObjects { session: peer.sync_id(), hashes };
-        Self { workspace: peer.daemon().workspace.clone(), request, objects_read: 0, channel: None }
-    }
+impl Resumable for Fetch {
+    const RECEIPT: Option<Delivered> = Some(Delivered);
 
-    pub async fn changes(peer: &Peer, fetch: Fetch) -> Reply<(Window, Self)> {
+    fn rest(&self, _: usize, last: Option<&Cursor>) -> Self {
+        Self { after: last.unwrap_or(&self.after).clone(), ..self.clone() }
+    }
+}
+
+impl Resumable for FetchObjects {
+    const RECEIPT: Option<Self::Input> = None;
+
+    fn rest(&self, objects: usize, _: Option<&Cursor>) -> Self {
+        Self { session: self.session, hashes: self.hashes.iter().skip(objects).copied().collect() }
+    }
+}
+
+pub struct Downloader<C> {
+    workspace: Workspace,
+    call: C,
+    objects: usize,
+    last: Option<Cursor>,
+    calling: Option<Calling<C>>,
+}
+
+impl Downloader<FetchObjects> {
+    pub fn objects(peer: &Peer, hashes: Vec<Hash>) -> Self {
+        Self::new(peer, FetchObjects { session: peer.sync_id(), hashes }, None)
+    }
+}
+
+impl Downloader<Fetch> {
+    pub async fn changes(peer: &Peer, mut fetch: Fetch) -> Reply<(Window, Self)> {
         // One that starts from nothing is a new host in any case.
         if fetch.after.rev > 0 {
             peer.outlast_dead_sessions().await;
         }
-        let workspace = peer.daemon().workspace.clone();
-        let mut request = Request::Fetch(fetch);
-        let (window, channel): (Window, _) = workspace.open(&request).await?;
-        if let Request::Fetch(fetch) = &mut request {
-            fetch.through = Some(window.block_cursor.clone());
-        }
-        Ok((window, Self { workspace, request, objects_read: 0, channel: Some(channel) }))
+        let (window, calling) = peer.daemon().workspace.open(fetch.clone()).await?;
+        fetch.through = Some(window.block_cursor.clone());
+        Ok((window, Self::new(peer, fetch, Some(calling))))
+    }
+}
+
+impl<C: Resumable> Downloader<C> {
+    fn new(peer: &Peer, call: C, calling: Option<Calling<C>>) -> Self {
+        Self { workspace: peer.daemon().workspace.clone(), call, objects: 0, last: None, calling }
     }
 
     pub async fn next(&mut self) -> Reply<Download> {
         let item = self.receive().await?;
-        match (&item, &mut self.request) {
-            (Download::Object(_), _) => self.objects_read += 1,
-            (Download::Entries(entries), Request::Fetch(fetch)) => {
+        match &item {
+            Download::Object(_) => self.objects += 1,
+            Download::Entries(entries) => {
                 if let Some(last) = entries.last() {
-                    fetch.after = Cursor { rev: last.rev, path: Some(last.path.clone()) };
+                    self.last = Some(Cursor { rev: last.rev, path: Some(last.path.clone()) });
                 }
             }
-            _ => {}
+            Download::End => {}
         }
         Ok(item)
     }
 
     /// The host has taken everything.
     pub async fn delivered(self) {
-        if let (Request::Fetch(_), Some(channel)) = (self.request, self.channel) {
+        if let (Some(receipt), Some(calling)) = (C::RECEIPT, self.calling) {
             // A mountd that misses this only assumes that the host knows less.
-            channel.send(&Delivered).await.ok();
+            calling.send(&receipt).await.ok();
         }
     }
 
     async fn receive(&mut self) -> Reply<Download> {
         let mut attempts = Attempts::default();
         loop {
-            if let Some(channel) = &mut self.channel {
-                match channel.recv().await {
+            if let Some(calling) = &mut self.calling {
+                match calling.item().await {
                     Ok(item) => return item,
                     Err(error) => attempts.again_after(error)?,
                 }
             }
-            if let Request::FetchObjects { hashes, .. } = &mut self.request {
-                hashes.drain(..std::mem::take(&mut self.objects_read).min(hashes.len()));
-                let (item, channel) = self.workspace.open(&self.request).await?;
-                self.channel = Some(channel);
-                return Ok(item);
-            }
-            self.channel = Some(self.workspace.open::<Window>(&self.request).await?.1);
+            self.calling = None;
+            let rest = self.call.rest(self.objects, self.last.as_ref());
+            self.calling = Some(self.workspace.open(rest).await?.1);
         }
     }
 }

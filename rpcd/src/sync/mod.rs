@@ -5,9 +5,11 @@ pub mod pack;
 mod upload;
 mod wire;
 
-use ipc::workspace::{self, Cursor, Download, Entry, Fetch, Hash, PackLimits, Request};
+use ipc::workspace::{
+    Cursor, Download, Fetch, GetWatermarks, HasObjects, Hash, PackLimits, ReadEntry,
+};
 
-use self::download::Downloader;
+use self::download::{Downloader, Resumable};
 use self::pack::{PackReader, PackWriter, Record};
 use self::upload::Uploader;
 use self::wire::{HashAs, entry_value};
@@ -16,20 +18,18 @@ use crate::rpc::{Peer, Writer};
 
 pub(crate) async fn watermarks(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     let settle = options.take::<Option<bool>>("settle")?.unwrap_or(false);
-    let marks: workspace::Watermarks =
-        peer.daemon().workspace.ask(&Request::Watermarks { settle }).await?;
-    Ok(marks.into())
+    Ok(peer.daemon().workspace.ask(GetWatermarks { settle }).await?.into())
 }
 
 pub(crate) async fn has_objects(peer: &Peer, hashes: Vec<Hash>) -> Result<Value, Error> {
-    let request = Request::HasObjects { session: peer.sync_id(), hashes: hashes.clone() };
-    let held: Vec<bool> = peer.daemon().workspace.ask(&request).await?;
+    let call = HasObjects { session: peer.sync_id(), hashes: hashes.clone() };
+    let held = peer.daemon().workspace.ask(call).await?;
     let held = hashes.into_iter().zip(held).filter(|(_, held)| *held);
     Ok(Value::List(held.map(|(hash, _)| HashAs::Bytes.value(hash)).collect()))
 }
 
 pub(crate) async fn read_entry(peer: &Peer, path: String) -> Result<Value, Error> {
-    let entry: Option<Entry> = peer.daemon().workspace.ask(&Request::ReadEntry { path }).await?;
+    let entry = peer.daemon().workspace.ask(ReadEntry { path }).await?;
     Ok(entry.map(|entry| entry_value(entry, HashAs::Bytes)).into())
 }
 
@@ -146,7 +146,10 @@ fn read_fetch(peer: &Peer, options: &mut Fields, pack: Option<PackLimits>) -> Re
     })
 }
 
-async fn send_items(mut downloader: Downloader, writer: Writer) -> Result<(), Error> {
+async fn send_items(
+    mut downloader: Downloader<impl Resumable>,
+    writer: Writer,
+) -> Result<(), Error> {
     loop {
         match downloader.next().await? {
             Download::Object(object) => writer.write(object.into()).await,
@@ -164,7 +167,7 @@ async fn send_items(mut downloader: Downloader, writer: Writer) -> Result<(), Er
 }
 
 async fn send_pack(
-    mut downloader: Downloader,
+    mut downloader: Downloader<Fetch>,
     generation: String,
     cursors: [Cursor; 3],
     writer: Writer,

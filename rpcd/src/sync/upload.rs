@@ -3,9 +3,11 @@
 
 use std::{io, mem};
 
-use ipc::AsyncChannel;
+use ipc::call::Calling;
 use ipc::channel::make_room_for_chunks;
-use ipc::workspace::{Change, Chunk, Cursor, Entry, Hash, Object, Pushed, Reply, Request, Upload};
+use ipc::workspace::{
+    Change, Chunk, Cursor, Entry, Hash, Object, Push, Pushed, ReleaseObjects, Reply, Upload,
+};
 
 use crate::capnweb::Error;
 use crate::rpc::Peer;
@@ -119,19 +121,18 @@ impl<'a> Uploader<'a> {
             part.answer(self.peer).await.ok();
         }
         for hashes in self.hashes.chunks(HASHES_PER_RELEASE) {
-            let request =
-                Request::ReleaseObjects { session: self.peer.sync_id(), hashes: hashes.to_vec() };
-            self.peer.daemon().workspace.ask::<()>(&request).await.ok();
+            let call = ReleaseObjects { session: self.peer.sync_id(), hashes: hashes.to_vec() };
+            self.peer.daemon().workspace.ask(call).await.ok();
         }
     }
 }
 
-/// One `Upload` call, with every message of it. mountd's limits on a push bound those.
+/// One [`Push`] call, with every message of it. mountd's limits on a push bound those.
 #[derive(Default)]
 struct Call {
     messages: Vec<Upload>,
     /// To the current mountd, with how many messages it has had.
-    channel: Option<(AsyncChannel, usize)>,
+    channel: Option<(Calling<Push>, usize)>,
     attempts: Attempts,
 }
 
@@ -150,7 +151,7 @@ impl Call {
     async fn answer(&mut self, peer: &Peer) -> Reply<Pushed> {
         loop {
             let answer = match self.channel.take() {
-                Some((mut channel, _)) => channel.recv().await.map(Some),
+                Some((mut channel, _)) => channel.reply().await.map(Some),
                 None => self.catch_up(peer).await.map(|accepted| accepted.err().map(Err)),
             };
             match answer {
@@ -163,11 +164,11 @@ impl Call {
 
     /// Sends what the current mountd has not had.
     async fn catch_up(&mut self, peer: &Peer) -> io::Result<Reply<()>> {
-        let request = Request::Upload { session: peer.sync_id() };
         let (mut channel, sent) = match self.channel.take() {
             Some(open) => open,
             None => {
-                let channel = peer.daemon().workspace.call(&request).await?;
+                let channel =
+                    peer.daemon().workspace.call(Push { session: peer.sync_id() }).await?;
                 make_room_for_chunks(&channel)?;
                 (channel, 0)
             }
@@ -177,7 +178,7 @@ impl Call {
                 Ok(()) => {}
                 // mountd hangs up after an early refusal, which can still be read.
                 Err(error) if is_cut(&error) => {
-                    return Ok(channel.recv::<Reply<Pushed>>().await?.map(drop));
+                    return Ok(channel.reply().await?.map(drop));
                 }
                 Err(error) => return Err(error),
             }

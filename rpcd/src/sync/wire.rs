@@ -152,7 +152,11 @@ impl From<workspace::Error> for Error {
             ErrorKind::NoSpace => Some("ENOSPC"),
             ErrorKind::NotFound => Some("ENOENT"),
             ErrorKind::Denied => Some("EACCES"),
-            ErrorKind::MissingChunk | ErrorKind::Conflict | ErrorKind::Failed => None,
+            ErrorKind::Busy => Some("EAGAIN"),
+            ErrorKind::MissingChunk
+            | ErrorKind::Conflict
+            | ErrorKind::PreconditionFailed
+            | ErrorKind::Failed => None,
         };
         Self { code, path: error.path, ..Self::new(error.message) }
     }
