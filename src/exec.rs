@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::Args;
 use futures_util::SinkExt;
+use ipc::units::{self, size};
 use rpcd::api::{Job, Limits, NewJob, job_path};
-use supervisor::settings::{quantity, size};
 use tokio_tungstenite::tungstenite::Message;
 
 use crate::client::{Target, read_json};
@@ -148,20 +148,5 @@ fn finish(work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
 }
 
 fn milliseconds(text: &str) -> Result<u64, &'static str> {
-    let units = [("", 1e3), ("ms", 1.0), ("s", 1e3), ("m", 6e4), ("h", 3.6e6)];
-    quantity(text, &units).ok_or("must be a time such as 90, 1.5s, 500ms, 10m or 2h")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn reads_times_and_sizes_as_people_write_them() {
-        let times = ["90", "1.5s", "500ms", "10 M", "0.0001"].map(milliseconds);
-        assert_eq!(times, [90_000, 1500, 500, 600_000, 1].map(Ok));
-        let sizes = ["4096", "512m", "2GiB", "1.5KB"].map(size);
-        assert_eq!(sizes, [4096, 512 << 20, 2 << 30, 1536].map(Ok));
-        assert!(["", "-1", "1x", "inf"].iter().all(|bad| milliseconds(bad).or(size(bad)).is_err()));
-    }
+    units::duration(text, units::SECOND).map(|time| time.as_millis() as u64)
 }

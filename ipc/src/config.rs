@@ -72,6 +72,8 @@ pub struct MountdConfig {
     pub ignore: Vec<String>,
     /// Changes when the secret does, and does not reveal it.
     pub host_tag: String,
+    /// How long the supervisor waits for the answer to a ping.
+    pub heartbeat_timeout: Duration,
     pub calls: Acceptor,
     pub witness: Dialer,
 }
@@ -100,11 +102,21 @@ pub struct ExecdConfig {
     /// The rest of the daemon's environment, less its secrets, for jobs that ask for all of it.
     pub other_env: Vec<(OsString, OsString)>,
     pub log_max_bytes: u64,
+    /// For the logs of all jobs together. `None` leaves it to execd.
+    pub log_total_bytes: Option<u64>,
+    /// Whether arguments and shell source, which may hold secrets, go into the daemon's log.
+    pub log_commands: bool,
+    /// From SIGTERM to SIGKILL, for jobs that run when the daemon stops.
+    pub stop_grace: Duration,
+    /// For a job that sets no timeout.
+    pub default_timeout: Option<Duration>,
+    /// How long an ended job is kept, unless it has a retention of its own.
+    pub retention: Duration,
     /// For job logs and keepers' sockets: mode 0700, owned by execd's real uid. The supervisor
     /// empties it when the daemon starts, and not when execd does.
     pub jobs_dir: PathBuf,
     /// The read end of a pipe whose write end only the supervisor holds, and closes as the first
-    /// step of stopping. Keepers then end their jobs within a second. `None` lets jobs live on.
+    /// step of stopping. Keepers then end their jobs, see `stop_grace`. `None` lets jobs live on.
     pub lifeline: Option<Fd>,
     /// The soft `RLIMIT_NOFILE` that the daemon was started with.
     pub open_files: u64,

@@ -14,6 +14,7 @@ pub mod jobs;
 pub mod link;
 pub mod log;
 pub mod seccomp;
+pub mod units;
 pub mod witness;
 pub mod worker;
 pub mod workspace;

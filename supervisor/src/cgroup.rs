@@ -45,8 +45,7 @@ impl LimitSettings {
 }
 
 fn memory(text: &str) -> Result<u64, &'static str> {
-    let bytes =
-        crate::settings::size(text).ok().filter(|bytes| Limits::MEMORY_BYTES.contains(bytes));
+    let bytes = ipc::units::size(text).ok().filter(|bytes| Limits::MEMORY_BYTES.contains(bytes));
     bytes.ok_or("must be a size of at least 1M, such as 512M or 2G")
 }
 

@@ -16,9 +16,10 @@ use crate::log::Log;
 use crate::mount::Mount;
 use crate::worker::{Phase, Spec, Worker};
 
-// With the unmount, these stay under the ten seconds that container engines allow for a stop.
+// Each is a limit: a step is over as soon as its processes have gone.
 const RPCD_STOP_TIME: Duration = Duration::from_millis(500);
-const JOBS_STOP_TIME: Duration = Duration::from_secs(2);
+/// After the grace, for keepers to kill their jobs and record that.
+const KEEPERS_STOP_TIME: Duration = Duration::from_millis(1500);
 const MOUNTD_STOP_TIME: Duration = Duration::from_secs(4);
 const KILL_TIME: Duration = Duration::from_millis(200);
 
@@ -31,6 +32,8 @@ pub struct Plan {
     /// What rpcd reports, but for its list of workers.
     pub status: Status,
     pub heartbeat_timeout: Duration,
+    /// How long jobs have after SIGTERM.
+    pub stop_grace: Duration,
     /// Logged once every worker is ready.
     pub announcement: String,
 }
@@ -53,7 +56,8 @@ struct Crew<'a> {
 
 /// Runs until a signal, which it returns, or until the daemon cannot go on.
 pub fn supervise(plan: Plan, signals: &SignalFd, log: &Log) -> anyhow::Result<Signal> {
-    let Plan { mount, lifeline, workers, status, heartbeat_timeout, announcement } = plan;
+    let Plan { mount, lifeline, workers, status, heartbeat_timeout, stop_grace, announcement } =
+        plan;
     let beat_interval = (heartbeat_timeout / 5)
         .min(sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 3));
     let workers = workers.into_iter().map(|spec| Worker::new(spec, log));
@@ -72,7 +76,7 @@ pub fn supervise(plan: Plan, signals: &SignalFd, log: &Log) -> anyhow::Result<Si
     };
     let outcome = crew.serve();
     notify(&[NotifyState::Stopping]);
-    crew.stop(lifeline, mount.as_ref());
+    crew.stop(lifeline, stop_grace, mount.as_ref());
     // Closing the device frees whatever waits on the mount, should the unmount be refused.
     drop(crew);
     drop(mount);
@@ -172,10 +176,10 @@ impl Crew<'_> {
         self.summary = summary;
     }
 
-    fn stop(&mut self, lifeline: Option<PipeWriter>, mount: Option<&Mount>) {
+    fn stop(&mut self, lifeline: Option<PipeWriter>, grace: Duration, mount: Option<&Mount>) {
         self.stop_worker(Role::Rpcd, Instant::now() + RPCD_STOP_TIME);
         let ends_jobs = lifeline.map(drop).is_some();
-        let deadline = Instant::now() + JOBS_STOP_TIME;
+        let deadline = Instant::now() + grace + KEEPERS_STOP_TIME;
         self.stop_worker(Role::Execd, deadline);
         if ends_jobs {
             self.turn_until(deadline, |crew| crew.orphans().is_empty());

@@ -82,6 +82,11 @@ fn plan(place: &Place, socket: JobSocketConfig, logging: &LogSettings) -> anyhow
         env: Vec::new(),
         other_env: std::env::vars_os().collect(),
         log_max_bytes: socket.max_output_bytes,
+        log_total_bytes: None,
+        log_commands: false,
+        stop_grace: Duration::ZERO,
+        default_timeout: None,
+        retention: socket.retention,
         jobs_dir,
         lifeline: None,
         open_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
@@ -98,6 +103,7 @@ fn plan(place: &Place, socket: JobSocketConfig, logging: &LogSettings) -> anyhow
         lifeline: None,
         status: Status::default(),
         heartbeat_timeout: HEARTBEAT_TIMEOUT,
+        stop_grace: Duration::ZERO,
         announcement: format!("listening on {}", place.socket.display()),
     })
 }

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::settings::{any_path, port, positive, switch};
+use crate::settings::{any_path, port, positive_size, positive_time};
 
 const DEFAULT_NAME: &str = "daemond-seed";
 
@@ -40,16 +40,16 @@ pub struct JobSettings {
     pub job_sse_port: u16,
 
     /// Fail if the port for job events is taken
-    #[arg(long, env, value_parser = switch)]
+    #[arg(long, env, value_parser = ipc::units::boolean)]
     pub job_sse_strict_port: bool,
 
     /// How much of a detached job's stdout, stderr and combined output is kept
-    #[arg(long, env, value_name = "BYTES", default_value = "4194304", value_parser = positive)]
+    #[arg(long, env, value_name = "SIZE", default_value = "4M", value_parser = positive_size)]
     pub job_max_output_bytes: u64,
 
     /// How long a detached job is kept after its end
-    #[arg(long, env, value_name = "MS", default_value = "600000", value_parser = positive)]
-    pub job_retention_ms: u64,
+    #[arg(long, env, value_name = "TIME", default_value = "10m", value_parser = positive_time)]
+    pub job_retention_ms: Duration,
 
     /// The protocol version that the job socket reports; launchers replace a daemon of another
     #[arg(long, env, value_name = "VERSION", default_value = "3")]
@@ -180,7 +180,7 @@ impl Place {
             started_at: SystemTime::now(),
             directory: self.directory.clone(),
             max_output_bytes: settings.job_max_output_bytes,
-            retention: Duration::from_millis(settings.job_retention_ms),
+            retention: settings.job_retention_ms,
         })
     }
 

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use ipc::Fd;
@@ -141,6 +140,7 @@ pub fn prepare(
         workspace_user: users.workspace.user.clone(),
         ignore: ignore.clone(),
         host_tag: host_tag(secret.as_deref()),
+        heartbeat_timeout: settings.heartbeat_timeout_ms,
         calls: mountd_calls,
         witness: to_witness,
     };
@@ -161,6 +161,11 @@ pub fn prepare(
             .map(|_| job_socket::environment(secret.as_deref()))
             .unwrap_or_default(),
         log_max_bytes: settings.exec_log_max_bytes,
+        log_total_bytes: settings.exec_log_total_bytes,
+        log_commands: settings.log_commands,
+        stop_grace: settings.stop_grace_ms,
+        default_timeout: settings.exec_timeout_ms.filter(|time| !time.is_zero()),
+        retention: settings.exec_retention_ms,
         jobs_dir,
         cgroup,
         default_limits: settings.limits.limits(),
@@ -199,7 +204,8 @@ pub fn prepare(
             commands_confined: users.commands_confined(),
             workers: Vec::new(),
         },
-        heartbeat_timeout: Duration::from_millis(settings.heartbeat_timeout_ms),
+        heartbeat_timeout: settings.heartbeat_timeout_ms,
+        stop_grace: settings.stop_grace_ms,
         announcement,
     };
     Ok((plan, (workspace, tenancy)))

@@ -3,10 +3,12 @@
 use std::error::Error as _;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::bail;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Command};
+use ipc::units::{self, boolean};
 
 use crate::cgroup::LimitSettings;
 use crate::job_socket::JobSettings;
@@ -38,7 +40,7 @@ pub struct Settings {
     pub rpc_client_secret_file: Option<PathBuf>,
 
     /// Without a secret, serve every user and allow any address
-    #[arg(long, env, value_parser = switch)]
+    #[arg(long, env, value_parser = boolean)]
     pub allow_unauthenticated: bool,
 
     /// The workspace directory; created if missing
@@ -73,8 +75,28 @@ pub struct Settings {
     pub exec_shell: PathBuf,
 
     /// How much of each command's output is kept for replay
-    #[arg(long, env, value_name = "BYTES", default_value = "16777216", value_parser = positive)]
+    #[arg(long, env, value_name = "SIZE", default_value = "16M", value_parser = positive_size)]
     pub exec_log_max_bytes: u64,
+
+    /// How much output is kept for all commands together [default: by the size of STATE_DIR's disk]
+    #[arg(long, env, value_name = "SIZE", value_parser = positive_size)]
+    pub exec_log_total_bytes: Option<u64>,
+
+    /// The timeout of each command that sets none; 0 is none
+    #[arg(long, env, value_name = "TIME", value_parser = time)]
+    pub exec_timeout_ms: Option<Duration>,
+
+    /// How long a command's status and output are kept after its end
+    #[arg(long, env, value_name = "TIME", default_value = "5m", value_parser = positive_time)]
+    pub exec_retention_ms: Duration,
+
+    /// How long commands have between SIGTERM and SIGKILL when the daemon stops
+    #[arg(long, env, value_name = "TIME", default_value = "5s", value_parser = time)]
+    pub stop_grace_ms: Duration,
+
+    /// Log the arguments and shell source of commands, which may hold secrets
+    #[arg(long, env, value_parser = boolean)]
+    pub log_commands: bool,
 
     #[command(flatten)]
     pub limits: LimitSettings,
@@ -86,8 +108,8 @@ pub struct Settings {
     pub log: LogSettings,
 
     /// How long a worker may leave a heartbeat unanswered before it is replaced
-    #[arg(long, env, value_name = "MS", default_value = "10000", value_parser = heartbeat)]
-    pub heartbeat_timeout_ms: u64,
+    #[arg(long, env, value_name = "TIME", default_value = "10s", value_parser = heartbeat)]
+    pub heartbeat_timeout_ms: Duration,
 }
 
 #[derive(Args, Debug, Default)]
@@ -171,42 +193,28 @@ pub fn port(text: &str) -> Parsed<u16> {
     text.trim().parse().or(Err("must be an integer from 0 to 65535"))
 }
 
-pub fn positive(text: &str) -> Parsed<u64> {
-    text.trim().parse().ok().filter(|&number| number > 0).ok_or("must be a positive integer")
+pub fn positive_size(text: &str) -> Parsed<u64> {
+    Some(units::size(text)?).filter(|&bytes| bytes > 0).ok_or("must be positive")
 }
 
-pub fn size(text: &str) -> Parsed<u64> {
-    let units = ["", "k", "m", "g", "t"].into_iter().zip(0..).map(|(u, n)| (u, 1024f64.powi(n)));
-    let text = text.trim().trim_end_matches(['b', 'B']).trim_end_matches('i');
-    quantity(text, &units.collect::<Vec<_>>()).ok_or("must be a size such as 512m or 2g")
+/// Every setting that is a time counts in milliseconds, as its name says.
+fn time(text: &str) -> Parsed<Duration> {
+    units::duration(text, units::MILLISECOND)
 }
 
-/// A number and one of `units`, each with its scale.
-pub fn quantity(text: &str, units: &[(&str, f64)]) -> Option<u64> {
-    let number = text.trim().trim_end_matches(char::is_alphabetic);
-    let unit = &text.trim()[number.len()..];
-    let (_, scale) = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit))?;
-    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
-    Some((number * scale).ceil() as u64)
+pub fn positive_time(text: &str) -> Parsed<Duration> {
+    Some(time(text)?).filter(|time| !time.is_zero()).ok_or("must be positive")
 }
 
-fn heartbeat(text: &str) -> Parsed<u64> {
-    let allowed = |milliseconds: &u64| (100..=3_600_000).contains(milliseconds);
-    text.trim().parse().ok().filter(allowed).ok_or("must be an integer from 100 to 3600000")
+fn heartbeat(text: &str) -> Parsed<Duration> {
+    let allowed = |time: &Duration| (100..=3_600_000).contains(&time.as_millis());
+    Some(time(text)?).filter(allowed).ok_or("must be from 100ms to 1h")
 }
 
 pub fn address(text: &str) -> Parsed<IpAddr> {
     match text.trim().trim_start_matches('[').trim_end_matches(']') {
         name if name.eq_ignore_ascii_case("localhost") => Ok(Ipv4Addr::LOCALHOST.into()),
         number => number.parse().or(Err("must be an IP address without a port, such as 0.0.0.0")),
-    }
-}
-
-pub fn switch(text: &str) -> Parsed<bool> {
-    match text.trim().to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err("must be 1 or 0"),
     }
 }
 

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ipc::log::Level;
+use ipc::log::{Level, Record};
 
 use self::line::Line;
 pub use self::line::{Format, Levels};
@@ -46,12 +46,8 @@ impl Log {
 
     /// `bytes` is one line in the form of [`ipc::log`], from a process that is not trusted.
     fn record(&self, source: &'static str, bytes: &[u8]) {
-        let text = String::from_utf8_lossy(bytes);
-        let (level, message) = ipc::log::parse(text.trim_end());
-        let line = Arc::new(match &self.0.secret {
-            Some(secret) => Line::new(level, source, &message.replace(secret, "[secret]")),
-            None => Line::new(level, source, message),
-        });
+        let record = Record::parse(String::from_utf8_lossy(bytes).trim_end());
+        let line = Arc::new(Line::new(source, record, self.0.secret.as_deref()));
         self.0.queues.iter().for_each(|queue| queue.push(&line));
     }
 
@@ -80,7 +76,7 @@ impl Write for Log {
 
 /// For a failure before the log has started.
 pub fn report_early(settings: &LogSettings, use_files: bool, error: &anyhow::Error) {
-    let line = Line::new(Level::Error, SUPERVISOR, &format!("{error:#}"));
+    let line = Line::new(SUPERVISOR, Record::new(Level::Error, format!("{error:#}")), None);
     Console::new(settings.log_format).write(&line);
     if use_files && let Ok(mut files) = Files::open(settings) {
         files.write(&line);

@@ -10,7 +10,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use anyhow::Context;
-use ipc::log::Level;
+use ipc::log::{Level, Record};
 
 use super::line::{Format, Line};
 use super::{SOURCES, SUPERVISOR};
@@ -62,7 +62,7 @@ impl Queue {
         if self.backlog.bytes.load(Relaxed) > MAX_QUEUED_BYTES {
             self.backlog.dropped_lines.fetch_add(1, Relaxed);
         } else {
-            self.backlog.bytes.fetch_add(weight(line), Relaxed);
+            self.backlog.bytes.fetch_add(line.weight(), Relaxed);
             let _ = self.tasks.send(Task::Write(line.clone()));
         }
     }
@@ -81,16 +81,12 @@ impl Queue {
 impl Backlog {
     fn write(&self, line: &Line, sink: &mut impl Sink) {
         sink.write(line);
-        let caught_up = self.bytes.fetch_sub(weight(line), Relaxed) == weight(line);
+        let caught_up = self.bytes.fetch_sub(line.weight(), Relaxed) == line.weight();
         if caught_up && let dropped @ 1.. = self.dropped_lines.swap(0, Relaxed) {
             let message = format!("dropped {dropped} log lines while their reader was behind");
-            sink.write(&Line::new(Level::Warn, SUPERVISOR, &message));
+            sink.write(&Line::new(SUPERVISOR, Record::new(Level::Warn, message), None));
         }
     }
-}
-
-fn weight(line: &Line) -> usize {
-    size_of::<Line>() + line.message.len()
 }
 
 /// Standard output and error, or the journal if they lead there.
@@ -109,16 +105,10 @@ impl Console {
 
 impl Sink for Console {
     fn write(&mut self, line: &Line) {
-        if let Some(journal) = &self.journal {
-            let Line { level, source, message, .. } = line;
-            let priority = *level as u8;
-            let entry = format!(
-                "PRIORITY={priority}\nSYSLOG_IDENTIFIER=computerd\nWORKER={source}\n\
-                 MESSAGE={source}: {message}\n"
-            );
-            if journal.send_to(entry.as_bytes(), JOURNAL_SOCKET).is_ok() {
-                return;
-            }
+        if let Some(journal) = &self.journal
+            && journal.send_to(line.journal_entry().as_bytes(), JOURNAL_SOCKET).is_ok()
+        {
+            return;
         }
         let text = line.render(self.format);
         let _ = match line.level {
