@@ -47,6 +47,8 @@ pub struct Fs {
     pub unannounced: HashSet<Name>,
     pub read_buffer: Vec<u8>,
     pub is_overlay: bool,
+    /// Without `CAP_CHOWN`, whatever anyone creates belongs to the user that mountd acts as.
+    pub may_give_away: bool,
     pub requests: u64,
     pub bursts: Bursts,
 }
@@ -163,7 +165,9 @@ impl Fs {
     }
 
     fn give_away(&self, dir: &Handle, node: &Handle, creation: Creation) -> Result<Stat> {
-        if (creation.uid, creation.gid) != (self.files.own_uid, self.files.own_gid) {
+        if self.may_give_away
+            && (creation.uid, creation.gid) != (self.files.own_uid, self.files.own_gid)
+        {
             // In a set-gid directory the node already has the right group.
             let gid = (dir.stat()?.mode & SET_GID == 0).then_some(creation.gid);
             node.set_owner(Some(creation.uid), gid)?;

@@ -28,6 +28,7 @@ use ipc::Fd;
 use ipc::config::{FuseConnection, MountdConfig};
 use ipc::link::{Dialer, packet_pair};
 use parking_lot::Mutex;
+use rustix::thread::CapabilitySet;
 
 pub use self::announce::{Effect, Paused};
 use self::arena::Cell;
@@ -69,6 +70,7 @@ impl Mount {
             unannounced,
             read_buffer,
             is_overlay,
+            may_give_away: has_cap_chown().context("cannot read /proc/self/status")?,
             requests: 0,
             bursts: Bursts::new(config.bursts.clone()),
         });
@@ -119,6 +121,12 @@ impl Mount {
     fn to_tree(&self, node: INodeNo) -> Inode {
         swap_root(self.root, node.0)
     }
+}
+
+fn has_cap_chown() -> Result<bool> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let set = status.lines().find_map(|line| line.strip_prefix("CapEff:")).context("no CapEff")?;
+    Ok(u64::from_str_radix(set.trim(), 16)? & CapabilitySet::CHOWN.bits() != 0)
 }
 
 /// The kernel's root is node 1, so that number and the root's own change places.
