@@ -1,5 +1,7 @@
 //! The worker that speaks the outside protocols.
 
+#![forbid(unsafe_code)]
+
 pub mod api;
 mod caller;
 pub mod capnweb;
@@ -7,7 +9,9 @@ mod daemon;
 pub mod daemond;
 mod http;
 mod jobs;
+mod root;
 mod rpc;
+mod server;
 mod shell;
 pub mod sync;
 mod workspace;
@@ -34,7 +38,7 @@ pub fn run(config: RpcdConfig, control: Channel) -> anyhow::Result<()> {
         if let Some(socket) = daemon.config.job_socket.clone() {
             daemond::start(socket, daemon.jobs.clone(), None)?;
         }
-        let server = http::serve(tokio::net::TcpListener::from_std(listener)?, daemon.clone());
+        let server = server::serve(tokio::net::TcpListener::from_std(listener)?, daemon.clone());
         let mut server = Some(server);
         obey(control, |status| {
             *daemon.status.lock() = status;

@@ -9,6 +9,8 @@ use ipc::{jobs, workspace};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub type Result<T> = std::result::Result<T, Problem>;
+
 #[derive(Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{message}")]
 pub struct Problem {

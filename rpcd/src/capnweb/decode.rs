@@ -64,7 +64,8 @@ fn decode<T>(
 }
 
 /// JavaScript strings may hold half a surrogate pair. Like Node, we read that as U+FFFD.
-fn replace_lone_surrogates(text: &str) -> Option<String> {
+/// `None` if there is none in `text`, which is JSON.
+pub fn replace_lone_surrogates(text: &str) -> Option<String> {
     let unit_at = |at: usize| {
         let digits = text.get(at..at + 6)?.strip_prefix("\\u")?;
         u16::from_str_radix(digits, 16).ok()

@@ -11,7 +11,7 @@ mod session;
 mod tests;
 mod value;
 
-pub use decode::decode_plain;
+pub use decode::{decode_plain, replace_lone_surrogates};
 pub use encode::encode_plain;
 pub use fields::{Fields, FromValue};
 pub use session::{Call, Session};

@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 pub use axum::body::Body;
-use axum::http::header::{
-    AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION,
-    UPGRADE,
-};
+use axum::http::header::{AUTHORIZATION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY};
 use axum::http::request::Builder;
 use axum::http::uri::Scheme;
 use axum::http::{Request, StatusCode, Uri};
@@ -15,13 +12,12 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use rustls::{ClientConfig, RootCertStore};
-use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
-use super::{KEEPALIVE, header};
-use crate::rpc;
-pub use crate::rpc::Socket;
+pub use super::socket::Socket;
+use super::{KEEPALIVE, header, socket};
 
 pub type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Body>;
 pub type Answer = hyper::Response<hyper::body::Incoming>;
@@ -65,17 +61,16 @@ pub async fn websocket(
     client: &Client,
     request: Builder,
 ) -> anyhow::Result<Result<Socket, Answer>> {
-    let key = generate_key();
-    let request = request
-        .header(CONNECTION, "Upgrade")
-        .header(UPGRADE, "websocket")
-        .header(SEC_WEBSOCKET_VERSION, "13")
-        .header(SEC_WEBSOCKET_KEY, &key);
-    let answer = client.request(request.body(Body::empty())?).await?;
+    let mut request = request.body(Body::empty())?;
+    let handshake = request.uri().into_client_request()?.into_parts().0.headers;
+    let expected = derive_accept_key(handshake[SEC_WEBSOCKET_KEY].as_bytes());
+    request.headers_mut().extend(handshake);
+    // Sent by hyper, as tungstenite would not wait for the body of a refusal.
+    let answer = client.request(request).await?;
     if answer.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Ok(Err(answer));
     }
     let accept = header(answer.headers(), SEC_WEBSOCKET_ACCEPT);
-    ensure!(accept == derive_accept_key(key.as_bytes()), "the upgrade's answer has the wrong key");
-    Ok(Ok(rpc::open(hyper::upgrade::on(answer).await?, Role::Client).await))
+    ensure!(accept == expected, "the upgrade's answer has the wrong key");
+    Ok(Ok(socket::open(hyper::upgrade::on(answer).await?, Role::Client).await))
 }

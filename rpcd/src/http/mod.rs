@@ -1,25 +1,22 @@
-//! The HTTP server: connections, who may use them, and the routes.
+//! HTTP and WebSockets, whatever is served on them.
 
-mod connect;
 pub mod dial;
-mod gate;
-mod metrics;
-mod owner;
-mod reports;
-mod routes;
-mod server;
+pub mod socket;
 pub mod upgrade;
 
-use axum::http::header::{AsHeaderName, CONTENT_TYPE};
+use axum::http::header::{ALLOW, AsHeaderName, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-pub use server::serve;
 
 /// The silence after which TCP checks on a peer, and the time between checks.
-const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(15);
+pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(15);
 
-fn text(status: StatusCode, line: impl std::fmt::Display) -> Response {
+pub fn text(status: StatusCode, line: impl std::fmt::Display) -> Response {
     (status, format!("{line}\n")).into_response()
+}
+
+pub fn not_allowed(allowed: &'static str) -> Response {
+    ([(ALLOW, allowed)], text(StatusCode::METHOD_NOT_ALLOWED, "method not allowed")).into_response()
 }
 
 pub fn json(body: impl Into<axum::body::Body>) -> Response {

@@ -1,19 +1,19 @@
 //! The server's half of the WebSocket handshake.
 
+use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{
-    CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE,
-};
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+use tokio_tungstenite::tungstenite::Error;
+use tokio_tungstenite::tungstenite::error::ProtocolError;
+use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
-use super::routes::not_allowed;
-use super::{header, text};
-use crate::rpc::{self, Socket};
+use super::socket::{self, Socket};
+use super::{header, not_allowed, text};
 
 pub fn is_requested(headers: &HeaderMap) -> bool {
     let values = headers.get_all(CONNECTION).into_iter().filter_map(|value| value.to_str().ok());
@@ -27,7 +27,7 @@ pub fn is_websocket(headers: &HeaderMap) -> bool {
 }
 
 /// Answers the request. If that is a 101, `serve` gets the socket.
-pub fn accept<F>(request: Request, serve: impl FnOnce(Socket) -> F + Send + 'static) -> Response
+pub fn accept<F>(mut request: Request, serve: impl FnOnce(Socket) -> F + Send + 'static) -> Response
 where
     F: Future<Output = ()> + Send,
 {
@@ -35,6 +35,7 @@ where
     let supported = [(SEC_WEBSOCKET_VERSION, "13, 8")];
     let version = header(headers, SEC_WEBSOCKET_VERSION).parse::<u64>().ok();
     match version.filter(|_| headers.get_all(SEC_WEBSOCKET_VERSION).iter().count() == 1) {
+        // Their frames are the same, and the library knows only 13.
         Some(13 | 8) => {}
         Some(_) => {
             let answer = text(StatusCode::UPGRADE_REQUIRED, "unsupported Sec-WebSocket-Version");
@@ -45,22 +46,21 @@ where
             return (supported, answer).into_response();
         }
     }
-    if request.method() != Method::GET {
-        return not_allowed("GET");
-    }
-    if !is_websocket(headers) {
-        return text(StatusCode::BAD_REQUEST, "Upgrade must be websocket");
-    }
-    let key = header(headers, SEC_WEBSOCKET_KEY);
-    if !STANDARD.decode(key).is_ok_and(|nonce| nonce.len() == 16) {
+    request.headers_mut().insert(SEC_WEBSOCKET_VERSION, HeaderValue::from(13));
+    let answer = match create_response_with_body(&request, Body::empty) {
+        Ok(answer) => answer,
+        Err(Error::Protocol(ProtocolError::WrongHttpMethod)) => return not_allowed("GET"),
+        Err(error) => return text(StatusCode::BAD_REQUEST, error),
+    };
+    let key = STANDARD.decode(header(request.headers(), SEC_WEBSOCKET_KEY));
+    if !key.is_ok_and(|nonce| nonce.len() == 16) {
         return text(StatusCode::BAD_REQUEST, "Sec-WebSocket-Key must be 16 bytes in base64");
     }
-    let accept = [(SEC_WEBSOCKET_ACCEPT, derive_accept_key(key.as_bytes()))];
     tokio::spawn(async move {
-        if let Ok(connection) = hyper::upgrade::on(request).await {
-            serve(rpc::open(connection, Role::Server).await).await;
+        // The request's extensions last as long as the socket.
+        if let Ok(connection) = hyper::upgrade::on(&mut request).await {
+            serve(socket::open(connection, Role::Server).await).await;
         }
     });
-    let upgrade = [(CONNECTION, "Upgrade"), (UPGRADE, "websocket")];
-    (StatusCode::SWITCHING_PROTOCOLS, upgrade, accept).into_response()
+    answer
 }

@@ -4,23 +4,35 @@ use std::future::poll_fn;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
+use futures_util::future::BoxFuture;
 use ipc::workspace::{EndSession, SessionId};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use tokio::sync::OnceCell;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
+use super::defuse::defuse;
 use super::roster::Presence;
-use super::{defuse, dispatch, exec_id, exists};
 use crate::caller::Caller;
 use crate::capnweb::{Call, Error, Id, Session, Source, Value};
 use crate::daemon::Daemon;
 
-#[derive(Clone)]
-pub struct Peer(Arc<Shared>);
+pub type Method = fn(&Peer, Value) -> BoxFuture<'_, Result<Value, Error>>;
 
-struct Shared {
+/// What a session serves, by paths from its root object.
+#[derive(Clone, Copy)]
+pub struct Root {
+    /// Whether a path leads to an object or a method.
+    pub exists: fn(&[String]) -> bool,
+    pub method: fn(&[String]) -> Option<Method>,
+}
+
+#[derive(Clone)]
+pub struct Peer(Arc<PeerState>);
+
+struct PeerState {
     daemon: Arc<Daemon>,
+    root: Root,
     caller: Caller,
     session: Mutex<Session>,
     /// Streams take turns at the socket, in the order they asked.
@@ -33,10 +45,11 @@ struct Shared {
 }
 
 impl Peer {
-    pub(super) fn new(daemon: Arc<Daemon>, caller: Caller) -> Self {
-        let session = Mutex::new(Session::new(exists));
-        Self(Arc::new(Shared {
+    pub(super) fn new(daemon: Arc<Daemon>, root: Root, caller: Caller) -> Self {
+        let session = Mutex::new(Session::new(root.exists));
+        Self(Arc::new(PeerState {
             daemon,
+            root,
             caller,
             session,
             turn: <_>::default(),
@@ -120,7 +133,10 @@ impl Peer {
             if let Some((_, Some(earlier))) = &mut turn {
                 earlier.await.ok();
             }
-            let outcome = dispatch(&peer, &call.path, argument).await;
+            let outcome = match (peer.0.root.method)(&call.path) {
+                Some(method) => method(&peer, argument).await,
+                None => Err(Error::not_a_function(&call.path)),
+            };
             if turn.take().is_some() {
                 peer.0
                     .latest_calls
@@ -137,8 +153,17 @@ impl Peer {
     }
 }
 
+/// The exec that a call is about, if it names one.
+fn exec_id(path: &[String], argument: &Value) -> Option<String> {
+    let Value::Object(members) = argument else { return None };
+    match members.iter().rfind(|(key, _)| key == "id") {
+        Some((_, Value::String(id))) if path.first()? == "shell" => Some(id.clone()),
+        _ => None,
+    }
+}
+
 /// After the socket has closed and the last call has ended, so that mountd hears of it last.
-impl Drop for Shared {
+impl Drop for PeerState {
     fn drop(&mut self) {
         if let Some(&session) = self.sync_id.get() {
             let daemon = self.daemon.clone();

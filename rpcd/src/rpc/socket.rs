@@ -4,38 +4,21 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
-use hyper::upgrade::Upgraded;
-use hyper_util::rt::TokioIo;
-use tokio::io::AsyncWriteExt;
-use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Data, OpCode};
-use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-use super::Peer;
+use super::peer::{Peer, Root};
 use crate::caller::Caller;
 use crate::capnweb::{Fatal, MAX_MESSAGE_BYTES, Session};
 use crate::daemon::Daemon;
-
-pub type Socket = WebSocketStream<TokioIo<Upgraded>>;
+use crate::http::socket::{Socket, close};
 
 /// How much is read before calls and streams get to run.
 const TURN_BYTES: usize = 64 << 10;
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 const ABORTED: CloseCode = CloseCode::Iana(3000);
-
-pub async fn open(connection: Upgraded, role: Role) -> Socket {
-    // The read buffer is zeroed before every read, so a large one slows small calls.
-    let config = WebSocketConfig::default()
-        .read_buffer_size(64 << 10)
-        .max_message_size(Some(MAX_MESSAGE_BYTES))
-        .max_frame_size(Some(MAX_MESSAGE_BYTES));
-    WebSocketStream::from_raw_socket(TokioIo::new(connection), role, Some(config)).await
-}
 
 enum Ending {
     Closed,
@@ -46,8 +29,14 @@ enum Ending {
 }
 
 /// Serves until the peer leaves or `replaced` completes.
-pub async fn serve(daemon: Arc<Daemon>, caller: Caller, mut socket: Socket, replaced: impl Future) {
-    let peer = Peer::new(daemon.clone(), caller);
+pub async fn serve(
+    daemon: Arc<Daemon>,
+    root: Root,
+    caller: Caller,
+    mut socket: Socket,
+    replaced: impl Future,
+) {
+    let peer = Peer::new(daemon.clone(), root, caller);
     daemon.counters.sessions_opened.add(1);
     let ending = tokio::select! {
         biased;
@@ -74,34 +63,9 @@ pub async fn serve(daemon: Arc<Daemon>, caller: Caller, mut socket: Socket, repl
     match code {
         // Hosts often leave without a closing handshake.
         CloseCode::Normal | CloseCode::Protocol => tracing::debug!("a session ended: {reason:?}"),
-        _ => tracing::warn!("ended a session: {:?}", cut(&reason, 300)),
+        _ => tracing::warn!("ended a session: {:?}", format!("{reason:.300}")),
     }
     close(socket, last.map(text), code, &reason).await;
-}
-
-/// Sends `last` and a close frame, then gives the peer a while to read them.
-pub async fn close(socket: Socket, last: Option<Message>, code: CloseCode, reason: &str) {
-    tokio::time::timeout(CLOSE_TIMEOUT, close_patiently(socket, last, code, reason)).await.ok();
-}
-
-/// Like [`close`], but waits for as long as the peer takes. Keepalive finds one that is dead.
-pub async fn close_patiently(
-    mut socket: Socket,
-    last: Option<Message>,
-    code: CloseCode,
-    reason: &str,
-) {
-    let frame = CloseFrame { code, reason: cut(reason, 123).into() };
-    for message in last.into_iter().chain([Message::Close(Some(frame))]) {
-        // Refused if the peer closed first. The flush then sends the answer to that.
-        socket.feed(message).await.ok();
-    }
-    socket.flush().await.ok();
-    // Closing with input unread would reset the connection, and lose what the peer has not read.
-    let connection = socket.get_mut();
-    if connection.shutdown().await.is_ok() {
-        tokio::io::copy(connection, &mut tokio::io::sink()).await.ok();
-    }
 }
 
 fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll<Ending> {
@@ -170,8 +134,4 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
 /// As a bare frame, which spares a scan for valid UTF-8.
 fn text(message: Vec<u8>) -> Message {
     Message::Frame(Frame::message(message, OpCode::Data(Data::Text), true))
-}
-
-fn cut(text: &str, bytes: usize) -> &str {
-    &text[..text.floor_char_boundary(bytes)]
 }

@@ -11,9 +11,10 @@ use axum::response::{IntoResponse, Response};
 use ipc::config::RpcdConfig;
 use subtle::ConstantTimeEq;
 
-use super::{header, owner, text, upgrade};
+use super::owner;
 use crate::api::{self, Code, Problem};
 use crate::caller::Caller;
+use crate::http::{header, text, upgrade};
 
 pub enum Admission {
     /// Anyone may ask this.

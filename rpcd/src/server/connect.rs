@@ -11,10 +11,11 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::dial::{self, Client};
-use super::text;
 use crate::caller::Caller;
 use crate::daemon::Daemon;
+use crate::http::dial::{self, Client};
+use crate::http::{self, text};
+use crate::root::ROOT;
 use crate::rpc;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -51,7 +52,7 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
     *daemon.dialled.lock() = Some(replace);
     let api = target.api;
     let url = api.to_string().replacen("http", "ws", 1);
-    let answer = super::json(format!("{}\n", json!({"ok": true, "ws": url})));
+    let answer = http::json(format!("{}\n", json!({"ok": true, "ws": url})));
     tokio::spawn(async move {
         let ws = origin(&api);
         let request = dial::request(api, daemon.config.secret.as_deref());
@@ -68,7 +69,8 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
         match dialled {
             Ok(socket) => {
                 tracing::info!("connected to {ws}");
-                rpc::serve(daemon, Caller::Dialled(ws.as_str().into()), socket, replaced).await;
+                rpc::serve(daemon, ROOT, Caller::Dialled(ws.as_str().into()), socket, replaced)
+                    .await;
                 tracing::info!("the connection to {ws} has ended");
             }
             Err(error) => tracing::warn!("cannot dial {ws}: {error:#}"),

@@ -1,5 +1,12 @@
 //! Accepts connections, and keeps those of strangers from crowding out the host's.
 
+mod connect;
+mod gate;
+mod metrics;
+mod owner;
+mod reports;
+mod routes;
+
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -15,9 +22,9 @@ use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::AbortHandle;
 
-use super::gate::{Admission, Gate};
-use super::{KEEPALIVE, routes};
+use self::gate::{Admission, Gate};
 use crate::daemon::Daemon;
+use crate::http::KEEPALIVE;
 
 /// Connections that have made no authorised request. One more closes the oldest.
 const MAX_STRANGERS: usize = 256;

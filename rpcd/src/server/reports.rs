@@ -18,7 +18,7 @@ pub async fn watermarks(daemon: &Daemon) -> Reply<Response> {
     let marks = daemon.workspace.ask(GetWatermarks { settle: false }).await?;
     let mut body = Vec::new();
     encode_plain(&marks.into(), &mut body);
-    Ok(super::json(body))
+    Ok(crate::http::json(body))
 }
 
 pub async fn checkpoint(daemon: &Daemon) -> Reply<Response> {
@@ -111,5 +111,5 @@ fn ignore_block(daemon: &Daemon) -> Value {
 }
 
 fn respond(body: Value) -> Response {
-    super::json(body.to_string())
+    crate::http::json(body.to_string())
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Extension, Request, State};
-use axum::http::header::ALLOW;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 
-use super::{connect, json, metrics, reports, text, upgrade};
+use super::{connect, metrics, reports};
 use crate::caller::Caller;
 use crate::daemon::Daemon;
+use crate::http::{json, not_allowed, text, upgrade};
+use crate::root::ROOT;
 use crate::{api, rpc};
 
 pub fn router(daemon: Arc<Daemon>) -> Router {
@@ -25,7 +26,8 @@ async fn route(
     let (method, headers) = (request.method(), request.headers());
     let answer = match request.uri().path() {
         "/api" if upgrade::is_requested(headers) => {
-            let serve = |socket| rpc::serve(daemon, caller, socket, std::future::pending::<()>());
+            let serve =
+                |socket| rpc::serve(daemon, ROOT, caller, socket, std::future::pending::<()>());
             Ok(upgrade::accept(request, serve))
         }
         "/api" => Ok(text(StatusCode::BAD_REQUEST, "/api requires a websocket upgrade")),
@@ -52,8 +54,4 @@ async fn route(
         tracing::error!("cannot answer a request: {error}");
         text(StatusCode::INTERNAL_SERVER_ERROR, "internal error")
     })
-}
-
-pub fn not_allowed(allowed: &'static str) -> Response {
-    ([(ALLOW, allowed)], text(StatusCode::METHOD_NOT_ALLOWED, "method not allowed")).into_response()
 }

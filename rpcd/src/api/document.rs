@@ -1,0 +1,55 @@
+//! The OpenAPI document.
+
+use axum::response::Response;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+
+use super::attach::{self, Control, Notice};
+use super::files::{self, FileKind};
+use super::job_types::{Follow, Stream};
+use super::problem::Problem;
+use super::{changes, jobs, output};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "computerd", description = "Jobs, files and changes in a workspace."),
+    paths(
+        jobs::start,
+        jobs::list,
+        jobs::inspect,
+        jobs::dispose,
+        jobs::signal,
+        jobs::write_stdin,
+        jobs::close_stdin,
+        jobs::resize,
+        output::events,
+        output::output,
+        attach::exec,
+        attach::attach,
+        files::read,
+        files::write,
+        files::remove,
+        changes::changes,
+    ),
+    components(schemas(Problem, Control, Notice, Follow, Stream, FileKind)),
+    security(("secret" = [])),
+)]
+struct Document;
+
+pub async fn openapi() -> Response {
+    let mut document = Document::openapi();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("secret", bearer);
+    let problem = ResponseBuilder::new()
+        .description("An error")
+        .content("application/json", Content::new(Some(Ref::from_schema_name("Problem"))))
+        .build();
+    for item in document.paths.paths.values_mut() {
+        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.delete];
+        for operation in operations.into_iter().flatten() {
+            operation.responses.responses.insert("default".to_owned(), problem.clone().into());
+        }
+    }
+    crate::http::json(serde_json::to_vec(&document).expect("its keys are strings"))
+}
