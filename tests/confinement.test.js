@@ -16,7 +16,7 @@ import { asUser, connect, Daemon, defer, needs, run, sh, startDaemon, until } fr
 
 const SECRET = "5ec4e75ec4e75ec4e75ec4e75ec4e700";
 const NONE = "0000000000000000";
-const MOUNTD_CAPABILITIES = "000000000000001b";
+const ROOT_MOUNTD_CAPABILITIES = "000000000000001b";
 
 async function assertMainJob(t, daemon) {
   const host = new Host(t, daemon);
@@ -39,11 +39,11 @@ describe("with privilege separation", needs("root", "fuse"), () => {
 
     for (const name of WORKERS) {
       const { pid, uid, protections } = workers[name];
-      const capabilities = name === "mountd" ? MOUNTD_CAPABILITIES : NONE;
       const status = processStatus(pid);
-      assert.ok(status.Uid.startsWith(`${uid} ${name === "execd" ? user : uid} ${uid} `), `${name}: ${status.Uid}`);
-      assert.partialDeepStrictEqual(status, { NoNewPrivs: "1", CapBnd: NONE, CapInh: NONE, CapAmb: NONE, Groups: "" });
-      assert.partialDeepStrictEqual(status, { CapPrm: capabilities, CapEff: capabilities });
+      assert.ok(status.Uid.startsWith(`${uid} ${name === "rpcd" ? uid : user} ${uid} `), `${name}: ${status.Uid}`);
+      assert.partialDeepStrictEqual(status, { NoNewPrivs: "1", CapBnd: NONE, CapInh: NONE, CapAmb: NONE });
+      assert.partialDeepStrictEqual(status, { CapPrm: NONE, CapEff: NONE });
+      assert.equal(status.Groups.split(" ").filter(Boolean).length, name === "mountd" ? 1 : 0);
       assert.equal(statSync(`/proc/${pid}/environ`).uid, 0, `${name} is not dumpable`);
       assert.ok(!readFileSync(`/proc/${pid}/environ`, "utf8").includes(SECRET));
       const filters = Number(status.Seccomp_filters) - Number(processStatus("self").Seccomp_filters);
@@ -109,13 +109,17 @@ describe("with privilege separation", needs("root", "fuse"), () => {
 
   for (const backend of ["fuse", "shim"]) {
     test(`sync gives no more than the workspace user has (${backend})`, async (t) => {
-      const daemon = await start(t, { backend });
+      // Before the start, since what root creates through the mount is the workspace user's.
+      const prepare = (daemon) => {
+        daemon.makeTree();
+        return daemon.sh(
+          `echo open > open; echo old > tool; chmod 755 tool; mkdir -m 700 closed; echo hidden > closed/inner
+           (umask 077; echo hidden > private)`,
+          { root: true },
+        );
+      };
+      const daemon = await start(t, { backend, prepare });
       const host = new Host(t, daemon);
-      await daemon.sh(
-        `echo open > open; echo old > tool; chmod 755 tool; mkdir -m 700 closed; echo hidden > closed/inner
-         (umask 077; echo hidden > private)`,
-        { root: true },
-      );
       await host.pull();
       assert.equal(await host.read("open"), "open\n");
       await assert.rejects(host.read("private"), /no such/i);
@@ -124,6 +128,7 @@ describe("with privilege separation", needs("root", "fuse"), () => {
       await host.write("tool", "new\n", 0o6755);
       await host.write("fresh", "new\n", 0o6755);
       await host.push().catch(() => {});
+      await daemon.stop();
       const foreign = "find . -type f -perm /6000 \\( ! -uid $(stat -c %u .) -o ! -gid $(stat -c %g .) \\)";
       assert.equal(await daemon.sh(foreign, { root: true }), "");
     });
@@ -202,6 +207,8 @@ describe("the main job works", needs("root", "fuse"), () => {
     const info = await (await daemon.start()).info();
     assert.partialDeepStrictEqual(info, { privsep: true, commandsConfined: false, workers: { execd: { uid: 0 } } });
     assert.notEqual(info.workers.rpcd.uid, 0);
+    const { pid, uid } = info.workers.mountd;
+    assert.partialDeepStrictEqual(processStatus(pid), { Uid: `${uid} 0 ${uid} 0`, CapPrm: ROOT_MOUNTD_CAPABILITIES });
     const status = parseStatus((await (await connect(t, daemon)).exec("cat /proc/self/status")).stdout);
     const { CapEff, NoNewPrivs } = processStatus("self");
     assert.partialDeepStrictEqual(status, { Uid: "0 0 0 0", CapEff, NoNewPrivs });

@@ -40,7 +40,7 @@ for (const [name, value, pattern] of [
   ["ALLOW_UNAUTHENTICATED", "maybe", /ALLOW_UNAUTHENTICATED="maybe".*1 or 0/],
   ["LOG_LEVEL", "httpd=info", /LOG_LEVEL="httpd=info".*rpcd=debug/],
   ["LOG_FORMAT", "xml", /LOG_FORMAT="xml".*text or json/],
-  ["RPC_CLIENT_SECRET_FILE", "/no/such/file", /RPC_CLIENT_SECRET_FILE="\/no\/such\/file".*No such file/],
+  ["RPC_CLIENT_SECRET_FILE", "/no/such/file", /RPC_CLIENT_SECRET_FILE.*"\/no\/such\/file".*No such file/],
   ["RPC_CLIENT_SECRET_FILE", "/dev/null", /RPC_CLIENT_SECRET_FILE="\/dev\/null".*empty/],
   ["RPC_CLIENT_SECRET", "two\nlines", /RPC_CLIENT_SECRET: the secret must be one line/],
   ["DISABLE_FUSE", "0", /DISABLE_FUSE is no longer supported; use FUSE_MOUNT=none instead/],

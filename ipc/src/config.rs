@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::codec::Fd;
 use crate::jobs::Limits;
 use crate::link::{Acceptor, Dialer};
-use crate::worker::Role;
+use crate::role::Role;
 
 #[derive(Serialize, Deserialize)]
 pub enum Config {
@@ -60,7 +60,7 @@ pub struct MountdConfig {
     pub bursts: Option<Fd>,
     /// The tree is a volume, so others may write to it beneath the mount.
     pub shared_volume: bool,
-    /// A directory that only mountd's user can enter.
+    /// A directory that mountd enters by a group which commands lack.
     pub state_dir: PathBuf,
     pub index_path: PathBuf,
     /// The index lasts only as long as the daemon.

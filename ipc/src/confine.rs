@@ -15,9 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::Fd;
 use crate::config::User;
-use crate::worker::Role;
+use crate::role::Role;
 
-pub const MOUNTD_CAPABILITIES: [Capability; 4] = [
+/// What mountd keeps where commands are root: enough to do to a file what they can.
+const ROOT_MOUNTD_CAPABILITIES: [Capability; 4] = [
     Capability::CAP_CHOWN,
     Capability::CAP_DAC_OVERRIDE,
     Capability::CAP_FOWNER,
@@ -73,7 +74,7 @@ pub fn apply(role: Role, confinement: Confinement) -> anyhow::Result<Vec<Protect
     if role == Role::Execd && confinement.identity.is_none() {
         return Ok(active);
     }
-    if empty_bounding_set()? {
+    if limit_bounding_set(&[])? {
         active.push(Protection::EmptyBoundingSet);
     }
     prctl::set_no_new_privs()?;
@@ -91,8 +92,9 @@ pub fn apply(role: Role, confinement: Confinement) -> anyhow::Result<Vec<Protect
         change_ids(identity).with_context(|| format!("cannot become uid {}", identity.own_uid))?;
         active.push(Protection::OwnUid);
     }
-    keep_capabilities(if role == Role::Mountd { &MOUNTD_CAPABILITIES } else { &[] })?;
-    if confinement.identity.is_some() {
+    let is_root_mountd = role == Role::Mountd && unistd::geteuid().is_root();
+    keep_capabilities(if is_root_mountd { &ROOT_MOUNTD_CAPABILITIES } else { &[] })?;
+    if confinement.identity.as_ref().is_some_and(|identity| identity.acts_as.uid != 0) {
         ensure!(unistd::seteuid(Uid::from_raw(0)).is_err(), "root could be regained");
     }
     // A change of ids resets this to the system's `suid_dumpable`.
@@ -101,12 +103,27 @@ pub fn apply(role: Role, confinement: Confinement) -> anyhow::Result<Vec<Protect
     Ok(active)
 }
 
-/// Returns whether the set is empty, which takes `CAP_SETPCAP` unless it already was.
-fn empty_bounding_set() -> anyhow::Result<bool> {
+/// Leaves the calling thread, and whatever it starts from now on, at most the `kept` capabilities.
+pub fn limit_capabilities(kept: &[Capability]) -> anyhow::Result<()> {
+    limit_bounding_set(kept)?;
+    // Otherwise root regains its whole bounding set by starting a program.
+    prctl::set_no_new_privs()?;
+    keep_capabilities(kept)
+}
+
+/// Returns whether the set is now within `kept`, which takes `CAP_SETPCAP` unless it already was.
+fn limit_bounding_set(kept: &[Capability]) -> anyhow::Result<bool> {
+    let surplus = || {
+        let mut bounding = caps::read(None, CapSet::Bounding)?;
+        bounding.retain(|capability| !kept.contains(capability));
+        anyhow::Ok(bounding)
+    };
     if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
-        caps::clear(None, CapSet::Bounding)?;
+        surplus()?
+            .into_iter()
+            .try_for_each(|unwanted| caps::drop(None, CapSet::Bounding, unwanted))?;
     }
-    Ok(caps::read(None, CapSet::Bounding)?.is_empty())
+    Ok(surplus()?.is_empty())
 }
 
 fn change_ids(identity: &Identity) -> anyhow::Result<()> {

@@ -2,22 +2,29 @@
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
-const MAX_LIST_CHARS: usize = 4096;
+/// The host's limit.
+const MAX_PATTERN_CHARS: usize = 4096;
+/// What Linux allows one variable.
+const MAX_LIST_BYTES: usize = 128 << 10;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    #[error("the list is longer than {MAX_LIST_CHARS} characters")]
+    #[error(
+        "a pattern may have {MAX_PATTERN_CHARS} characters, and the list {MAX_LIST_BYTES} bytes"
+    )]
     TooLong,
     #[error("the pattern {pattern:?} {problem}")]
     Pattern { pattern: String, problem: &'static str },
 }
 
-/// Splits a comma-separated list, and spells each pattern as the host does.
+/// Splits a list at commas and line ends, and spells each pattern as the host does.
 pub fn normalise(list: &str, mount_point: &str) -> Result<Vec<String>, Error> {
-    if list.chars().count() > MAX_LIST_CHARS {
+    let items = list.trim_start_matches('\u{feff}').split([',', '\n', '\r']);
+    let patterns = items.map(str::trim).filter(|pattern| !pattern.is_empty());
+    let is_too_long = |pattern: &str| pattern.chars().count() > MAX_PATTERN_CHARS;
+    if list.len() > MAX_LIST_BYTES || patterns.clone().any(is_too_long) {
         return Err(Error::TooLong);
     }
-    let patterns = list.split(',').map(str::trim).filter(|pattern| !pattern.is_empty());
     patterns
         .map(|pattern| {
             normalise_one(pattern, mount_point)
@@ -30,6 +37,19 @@ fn normalise_one(pattern: &str, mount_point: &str) -> Result<String, &'static st
     let (sign, body) = pattern.strip_prefix('!').map_or(("", pattern), |body| ("!", body));
     if !body.starts_with('/') && !body.starts_with("**/") {
         return Err("must start with / (the workspace root) or **/ (any depth)");
+    }
+    // A name may hold these separators, but hardly before what begins a pattern.
+    let begins_another =
+        |rest: &str| ["/", "**/", "!/", "!**/"].iter().any(|s| rest.starts_with(s));
+    let mut separators = body.match_indices(|c: char| c == ';' || c.is_whitespace());
+    if separators.any(|(at, separator)| begins_another(&body[at + separator.len()..]))
+        || body.contains("; ")
+        || body.ends_with(';')
+    {
+        return Err("looks like several; put commas or line ends between patterns");
+    }
+    if body.contains(" # ") {
+        return Err("may not be followed by a comment");
     }
     if body.contains(['{', '}', '[', ']', '?', '\\']) {
         return Err("may not contain any of { } [ ] ? \\");
@@ -124,7 +144,31 @@ mod tests {
             let error = normalise(&format!("/ok,{bad}"), "/workspace").unwrap_err();
             assert!(error.to_string().contains(&format!("{bad:?}")), "{error}");
         }
-        assert_eq!(normalise(&"/a,".repeat(2000), "/workspace"), Err(Error::TooLong));
+    }
+
+    #[test]
+    fn takes_one_pattern_a_line() {
+        let list = "\u{feff}**/node_modules\r\n  /my dist,\n\n/a;b\n";
+        assert_eq!(normalise(list, "/workspace").unwrap(), ["**/node_modules", "/my dist", "/a;b"]);
+    }
+
+    #[test]
+    fn refuses_other_separators() {
+        for list in ["/a /b", "/a;/b", "/a; b", "/a;", "**/a\t**/b", "/a  !/a/b", "/a\u{a0}/b"] {
+            let error = normalise(list, "/workspace").unwrap_err();
+            assert!(error.to_string().contains("put commas or line ends"), "{list:?}: {error}");
+        }
+        assert!(normalise("/dist # output", "/workspace").is_err());
+    }
+
+    #[test]
+    fn the_hosts_limit_is_for_each_pattern() {
+        let longest = format!("/{}", "é".repeat(MAX_PATTERN_CHARS - 1));
+        assert!(matcher(&longest).is_ignored(&longest[1..]));
+        assert_eq!(normalise(&format!("{longest}x"), "/workspace"), Err(Error::TooLong));
+        let many: String = (0..6000).map(|n| format!("**/build-{n}*/x,")).collect();
+        assert!(matcher(&many).is_ignored("a/build-5999z/x"));
+        assert_eq!(normalise(&many.repeat(2), "/workspace"), Err(Error::TooLong));
     }
 
     #[test]

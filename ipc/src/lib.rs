@@ -13,6 +13,7 @@ pub mod ignore;
 pub mod jobs;
 pub mod link;
 pub mod log;
+mod role;
 pub mod seccomp;
 pub mod units;
 pub mod witness;

@@ -12,7 +12,7 @@ use seccompiler::{
     SeccompRule,
 };
 
-use crate::worker::Role;
+use crate::role::Role;
 
 #[rustfmt::skip]
 const BOTH: &[c_long] = &[

@@ -14,15 +14,14 @@ use ipc::Fd;
 use ipc::burst::{Burst, REPORT_INTERVAL};
 use nix::errno::Errno;
 use nix::libc;
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, geteuid};
 use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
 
-use crate::process::stat_field;
-
 const LEASE: Duration = REPORT_INTERVAL.saturating_mul(2);
 const HIGHEST_PRIORITY: i32 = -20;
-const PROCESSOR_FIELD: usize = 39;
 
 /// Returns the socket for this mountd's reports. Its thread ends when that is closed.
 pub fn offer(mountd: Pid) -> io::Result<Fd> {
@@ -71,7 +70,7 @@ fn serve(mountd: Pid, reports: &Fd) -> anyhow::Result<()> {
 
 /// Where a thread last ran.
 fn core_of(thread: Pid) -> Option<usize> {
-    stat_field(format!("/proc/{thread}/task/{thread}"), PROCESSOR_FIELD)
+    Stat::from_file(format!("/proc/{thread}/task/{thread}/stat")).ok()?.processor?.try_into().ok()
 }
 
 /// A thread of mountd's on a command's core. Dropping it puts the thread back.

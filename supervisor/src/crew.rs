@@ -14,7 +14,8 @@ use sd_notify::NotifyState;
 
 use crate::log::Log;
 use crate::mount::Mount;
-use crate::worker::{Phase, Spec, Worker};
+use crate::spec::Spec;
+use crate::worker::{Phase, Worker};
 
 // Each is a limit: a step is over as soon as its processes have gone.
 const RPCD_STOP_TIME: Duration = Duration::from_millis(500);
@@ -22,6 +23,8 @@ const RPCD_STOP_TIME: Duration = Duration::from_millis(500);
 const KEEPERS_STOP_TIME: Duration = Duration::from_millis(1500);
 const MOUNTD_STOP_TIME: Duration = Duration::from_secs(4);
 const KILL_TIME: Duration = Duration::from_millis(200);
+/// More than all of the above, and the unmount.
+const STOP_TIME_BESIDE_GRACE: Duration = Duration::from_secs(15);
 
 /// What the daemon consists of.
 pub struct Plan {
@@ -75,7 +78,7 @@ pub fn supervise(plan: Plan, signals: &SignalFd, log: &Log) -> anyhow::Result<Si
         stop_signal: None,
     };
     let outcome = crew.serve();
-    notify(&[NotifyState::Stopping]);
+    notify(&[extend_timeout(stop_grace + STOP_TIME_BESIDE_GRACE), NotifyState::Stopping]);
     crew.stop(lifeline, stop_grace, mount.as_ref());
     // Closing the device frees whatever waits on the mount, should the unmount be refused.
     drop(crew);
@@ -153,10 +156,14 @@ impl Crew<'_> {
             return;
         }
         self.next_beat = now + self.beat_interval;
-        if self.workers.iter().all(|w| w.phase == Phase::Ready && !w.awaits_answer()) {
+        let responsive: Vec<_> = self.workers.iter().map(Worker::is_responsive).collect();
+        self.workers.iter_mut().for_each(|worker| worker.beat(self.beats_per_timeout));
+        // Having systemd start afresh would not speed the disk up.
+        if self.workers.iter().any(Worker::waits_for_disk) {
+            notify(&[NotifyState::Watchdog, extend_timeout(3 * self.beat_interval)]);
+        } else if !responsive.contains(&false) {
             notify(&[NotifyState::Watchdog]);
         }
-        self.workers.iter_mut().for_each(|worker| worker.beat(self.beats_per_timeout));
     }
 
     fn publish(&mut self) {
@@ -231,6 +238,11 @@ impl Crew<'_> {
 fn children() -> Vec<Pid> {
     let list = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
     list.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+}
+
+/// Asks systemd to wait at least this much longer for a start or a stop.
+fn extend_timeout(time: Duration) -> NotifyState<'static> {
+    NotifyState::ExtendTimeoutUsec(time.as_micros().try_into().unwrap_or(u32::MAX))
 }
 
 fn notify(state: &[NotifyState<'_>]) {

@@ -17,8 +17,8 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::crew::Plan;
 use crate::job_socket::{JobSettings, Place, Tenancy, open_own};
-use crate::plan::spec;
-use crate::settings::LogSettings;
+use crate::log::LogSettings;
+use crate::spec::Spec;
 use crate::users::Users;
 
 /// The daemon's `argv[0]`.
@@ -56,7 +56,7 @@ pub fn run() -> ExitCode {
     // A caller may be waiting for one of its pipes to close.
     let detached = detached.and_then(|_| ipc::worker::close_inherited_descriptors());
     let logging = LogSettings::default();
-    let code = crate::run_plan(&logging, None, || {
+    let code = crate::daemon::run(&logging, None, || {
         detached?;
         rustix::thread::set_name(c"computerd")?;
         let (place, config) =
@@ -98,7 +98,7 @@ fn plan(place: &Place, socket: JobSocketConfig, logging: &LogSettings) -> anyhow
     };
     let workers = [Config::Execd(execd), Config::JobRpcd { socket, execd: to_execd }];
     Ok(Plan {
-        workers: workers.map(|config| spec(config, &users, &logging.log_level)).into(),
+        workers: workers.map(|config| Spec::new(config, &users, &logging.log_level)).into(),
         mount: None,
         lifeline: None,
         status: Status::default(),

@@ -1,6 +1,5 @@
 //! The job socket, its event port and its state file, where daemond's launcher looks for them.
 
-use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener};
@@ -9,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use clap::Args;
 use ipc::Fd;
 use ipc::config::JobSocketConfig;
@@ -20,7 +19,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::settings::{any_path, port, positive_size, positive_time};
+use crate::paths;
+use crate::values::{any_path, port, positive_size, positive_time};
 
 const DEFAULT_NAME: &str = "daemond-seed";
 
@@ -104,12 +104,9 @@ impl Place {
                 .mode(0o700)
                 .create(directory)
                 .with_context(|| format!("cannot create {directory:?}"))?;
-            let owner = fs::metadata(directory)?.uid();
-            if owner != 0 {
-                ensure_own(directory, owner)?;
-            }
+            ensure_own_or_roots(directory)?;
         }
-        let lock = open_own(&self.lock_path(), OFlags::CREATE | OFlags::RDWR)?;
+        let lock = open_own(&lock_path(&self.socket), OFlags::CREATE | OFlags::RDWR)?;
         lock.lock()?;
         Ok(lock)
     }
@@ -121,13 +118,9 @@ impl Place {
             lock.metadata()?.len() == 0,
             "the daemon that serves {:?} is not running; to start a job daemon there instead, remove {:?}",
             self.socket,
-            self.lock_path()
+            lock_path(&self.socket)
         );
         Ok(())
-    }
-
-    fn lock_path(&self) -> PathBuf {
-        self.socket.with_added_extension("lock")
     }
 
     /// Makes `directory`, and those above it up to the root, the user's alone.
@@ -159,16 +152,8 @@ impl Place {
 
     /// Needs the lock. The configuration names this process as the daemon.
     pub fn bind(&self, settings: &JobSettings, token: String) -> anyhow::Result<JobSocketConfig> {
-        let bind_sse = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
-        let (port, strict) = (settings.job_sse_port, settings.job_sse_strict_port);
         self.remove_dead_socket()?;
-        let sse = match bind_sse(port) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && !strict => bind_sse(0),
-            bound => bound,
-        };
-        let sse = sse.with_context(|| {
-            format!("cannot listen for job events (ssePort={port}, sseStrictPort={strict})")
-        })?;
+        let sse = listen_for_events(settings)?;
         Ok(JobSocketConfig {
             sse_port: sse.local_addr()?.port(),
             sse_listener: Fd::new(sse),
@@ -203,15 +188,54 @@ impl Place {
 
     /// Needs the lock.
     fn remove_dead_socket(&self) -> anyhow::Result<()> {
-        let socket = &self.socket;
-        let Ok(found) = socket.symlink_metadata() else { return Ok(()) };
-        ensure_own(socket, found.uid())?;
-        ensure!(found.file_type().is_socket(), "{socket:?} exists and is not a socket");
-        match UnixStream::connect(socket) {
-            Ok(_) => bail!("another daemon is listening on {socket:?}"),
-            Err(_) => Ok(fs::remove_file(socket)?),
+        if has_dead_socket(&self.socket)? {
+            fs::remove_file(&self.socket)
+                .with_context(|| format!("cannot remove {:?}", self.socket))?;
         }
+        Ok(())
     }
+}
+
+/// Fails if anything else is at `socket`.
+fn has_dead_socket(socket: &Path) -> anyhow::Result<bool> {
+    let Ok(found) = socket.symlink_metadata() else { return Ok(false) };
+    ensure_own(socket, found.uid())?;
+    ensure!(found.file_type().is_socket(), "{socket:?} exists and is not a socket; remove it");
+    ensure!(
+        UnixStream::connect(socket).is_err(),
+        "another daemon is listening on {socket:?}; stop it"
+    );
+    Ok(true)
+}
+
+fn listen_for_events(settings: &JobSettings) -> anyhow::Result<TcpListener> {
+    let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    let (port, strict) = (settings.job_sse_port, settings.job_sse_strict_port);
+    let listener = match bind(port) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse && !strict => bind(0),
+        bound => bound,
+    };
+    listener.with_context(|| {
+        format!("cannot listen for job events (ssePort={port}, sseStrictPort={strict})")
+    })
+}
+
+/// Fails where [`open`] would, and changes nothing.
+pub fn verify(settings: &JobSettings, socket: &Path) -> anyhow::Result<()> {
+    let directory = socket.parent().unwrap_or(socket);
+    paths::ensure_directory("JOB_SOCKET", directory)?;
+    let verify = || {
+        address(socket)?;
+        ensure_own_or_roots(directory)?;
+        ensure_own_if_there(&lock_path(socket))?;
+        has_dead_socket(socket)
+    };
+    verify().with_context(|| format!("JOB_SOCKET={socket:?}"))?;
+    listen_for_events(settings).map(drop).context("change JOB_SSE_PORT")
+}
+
+fn lock_path(socket: &Path) -> PathBuf {
+    socket.with_added_extension("lock")
 }
 
 /// Removes the socket when dropped, unless a daemon listens on it by then.
@@ -248,26 +272,18 @@ pub fn open(
     Ok(Some((Tenancy(place), config)))
 }
 
-/// The environment of such a daemon, less its secret and what its service manager meant for it alone.
-pub fn environment(secret: Option<&str>) -> Vec<(OsString, OsString)> {
-    const WITHHELD: [&str; 5] =
-        ["RPC_CLIENT_SECRET", "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET", "LISTEN_", "WATCHDOG_"];
-    let is_withheld = |(name, value): &(OsString, OsString)| {
-        WITHHELD.iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
-            || secret.is_some_and(|secret| value.to_string_lossy().trim() == secret)
-    };
-    std::env::vars_os().filter(|variable| !is_withheld(variable)).collect()
-}
-
 fn new_token() -> anyhow::Result<String> {
     let mut bytes = [0; 24];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
     Ok(hex::encode(bytes))
 }
 
+fn address(path: &Path) -> anyhow::Result<SocketAddrUnix> {
+    SocketAddrUnix::new(path).context("a socket's path may have at most 107 bytes")
+}
+
 fn listen(path: &Path) -> anyhow::Result<Fd> {
-    let address =
-        SocketAddrUnix::new(path).context("a socket's path may have at most 107 bytes")?;
+    let address = address(path)?;
     let socket = rustix::net::socket_with(
         AddressFamily::UNIX,
         SocketType::STREAM,
@@ -283,15 +299,24 @@ fn listen(path: &Path) -> anyhow::Result<Fd> {
 
 /// Follows no link, and creates nothing that others can read.
 pub fn open_own(path: &Path, flags: OFlags) -> anyhow::Result<File> {
-    if let Ok(found) = path.symlink_metadata() {
-        ensure_own(path, found.uid())?;
-        ensure!(!found.is_symlink(), "refusing {path:?}: it is a symbolic link");
-    }
+    ensure_own_if_there(path)?;
     let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let file = rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR);
     let file = File::from(file.with_context(|| format!("cannot open {path:?}"))?);
     ensure_own(path, file.metadata()?.uid())?;
     Ok(file)
+}
+
+fn ensure_own_if_there(path: &Path) -> anyhow::Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    ensure_own(path, found.uid())?;
+    ensure!(!found.is_symlink(), "refusing {path:?}: it is a symbolic link");
+    Ok(())
+}
+
+fn ensure_own_or_roots(directory: &Path) -> anyhow::Result<()> {
+    let owner = directory.metadata().ok().map(|found| found.uid()).filter(|&uid| uid != 0);
+    owner.map_or(Ok(()), |owner| ensure_own(directory, owner))
 }
 
 pub fn ensure_own(path: &Path, owner: u32) -> anyhow::Result<()> {

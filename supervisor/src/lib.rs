@@ -1,10 +1,18 @@
 //! The root process: reads settings, mounts, binds, and keeps the workers running.
 
+mod accounts;
+mod advice;
+mod backend;
 mod backoff;
+mod capabilities;
 mod cgroup;
 pub mod check;
 mod core_sharing;
 mod crew;
+mod daemon;
+mod environment;
+mod handover;
+mod index;
 pub mod job_only;
 pub mod job_socket;
 mod listen;
@@ -13,33 +21,30 @@ mod mount;
 mod mount_table;
 mod paths;
 mod plan;
+mod preflight;
 mod process;
 pub mod secret;
 pub mod settings;
 mod signals;
+mod spec;
 mod state;
 mod tree;
 mod users;
+mod values;
 mod worker;
-mod workspace;
 
-use std::os::fd::AsFd;
 use std::process::ExitCode;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::DumpableBehavior;
-
-use crate::crew::Plan;
-use crate::log::Log;
-use crate::settings::{LogSettings, Settings};
+use crate::preflight::{Finding, Findings, Purpose, Resolved, Site};
+use crate::settings::Settings;
 
 /// The whole life of the daemon.
 pub fn run(settings: &Settings) -> ExitCode {
-    match plan::Checked::new(settings) {
-        Ok(checked) => {
-            let secret = checked.secret.clone();
-            run_plan(&settings.log, secret.as_deref(), || plan::prepare(settings, checked))
-        }
+    match Resolved::new(settings) {
+        Ok(resolved) => daemon::run(&settings.log, resolved.secret.clone().as_deref(), || {
+            let site = pass_preflight(settings, &resolved)?;
+            plan::prepare(settings, resolved, site)
+        }),
         Err(error) => {
             // The log's own path may be what was refused.
             let mount_point = paths::resolve(settings.mount_point.as_ref());
@@ -51,35 +56,20 @@ pub fn run(settings: &Settings) -> ExitCode {
     }
 }
 
-/// `prepare` runs once the log works. What it returns beside the plan is kept until the end.
-fn run_plan<Held>(
-    log_settings: &LogSettings,
-    secret: Option<&str>,
-    prepare: impl FnOnce() -> anyhow::Result<(Plan, Held)>,
-) -> ExitCode {
-    let start = || {
-        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        anyhow::Ok((signals::capture()?, Log::start(log_settings, secret)?))
-    };
-    let (signals, log) = match start() {
-        Ok(started) => started,
-        Err(error) => {
-            log::report_early(log_settings, false, &error);
-            return ExitCode::FAILURE;
+/// Logs every problem but the last one that prevents the start, which it returns.
+fn pass_preflight(settings: &Settings, resolved: &Resolved) -> anyhow::Result<Site> {
+    let mut findings = Findings::default();
+    let site = preflight::run(settings, resolved, Purpose::Start, &mut findings);
+    let mut failures = Vec::new();
+    for Finding { verdict, is_required, .. } in findings.0 {
+        match verdict {
+            Err(error) if is_required => failures.push(format!("{error:#}")),
+            Err(error) => tracing::warn!("{error:#}"),
+            Ok(_) => {}
         }
-    };
-    let code = match prepare().and_then(|(plan, _held)| crew::supervise(plan, &signals, &log)) {
-        Ok(signal) => ExitCode::from(128 + signal as u8),
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
-    };
-    log.flush();
-    code
-}
-
-fn is_readable(fd: &impl AsFd) -> bool {
-    rustix::event::poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+    failures.dedup();
+    let last = failures.pop();
+    failures.iter().for_each(|failure| tracing::error!("{failure}"));
+    site.filter(|_| last.is_none()).ok_or_else(|| anyhow::Error::msg(last.unwrap_or_default()))
 }

@@ -67,19 +67,22 @@ impl Drop for Mount {
 }
 
 /// Whether the computerd mount at `path` is served.
-pub fn is_alive(path: &Path) -> bool {
+fn is_alive(path: &Path) -> bool {
     let path = path.to_owned();
     patiently(move || rustix::fs::statfs(path).is_ok()) == Some(true)
 }
 
-/// Removes what a killed daemon left at `path`, and returns the mounts that remain.
-pub fn clear_stale(path: &Path) -> anyhow::Result<MountTable> {
+/// Fails if a daemon serves `path`, and may remove what a killed one left. Returns the mounts that remain.
+pub fn ensure_unserved(path: &Path, may_unmount: bool) -> anyhow::Result<MountTable> {
     loop {
         let table = MountTable::read()?;
         if !table.has(path, FILESYSTEM) {
             return Ok(table);
         }
         ensure!(!is_alive(path), paths::in_use(path));
+        if !may_unmount {
+            return Ok(table);
+        }
         force_unmount(path)?;
         tracing::info!("removed a stale mount from {path:?}");
     }

@@ -1,4 +1,6 @@
 //! What is mounted where, read without touching any mount.
+//!
+//! Not with `procfs-core`, which leaves spaces escaped and fails on a path that is not UTF-8.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -31,6 +33,10 @@ impl MountTable {
     pub fn has(&self, path: &Path, filesystem: &str) -> bool {
         let uppermost = self.0.iter().rfind(|entry| entry.path == path);
         uppermost.is_some_and(|entry| entry.filesystem == filesystem.as_bytes())
+    }
+
+    pub fn is_mount(&self, path: &Path) -> bool {
+        self.paths().any(|mount| mount.as_os_str() == path.as_os_str())
     }
 
     pub fn mount_below(&self, path: &Path) -> Option<&Path> {

@@ -1,117 +1,58 @@
 //! The privileged start: from settings to the descriptors and configuration of each worker.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use ipc::Fd;
 use ipc::config::{Backend, Config, ExecdConfig, MountdConfig, RpcdConfig};
-use ipc::confine::Confinement;
 use ipc::control::Status;
 use ipc::link::link;
 use ipc::worker::Role;
+use rustix::fs::Access;
 use rustix::process::{Resource, geteuid, getrlimit};
 use sha2::{Digest, Sha256};
 
+use crate::backend::Served;
 use crate::crew::Plan;
 use crate::job_socket::{self, Tenancy};
-use crate::log::Levels;
+use crate::preflight::{Resolved, Site};
 use crate::settings::{FuseMount, Index, Settings};
+use crate::spec::Spec;
+use crate::tree::{self, Tree};
 use crate::users::Users;
-use crate::worker::Spec;
-use crate::workspace::Workspace;
-use crate::{cgroup, listen, paths, secret, settings, users};
+use crate::{accounts, capabilities, cgroup, environment, handover, paths, state};
 
-/// For the dial-back: name resolution, its libraries, and certificates.
-const RPCD_READS: [&str; 10] = [
-    "/etc",
-    "/etc/resolv.conf",
-    "/run/systemd/resolve",
-    "/lib",
-    "/lib64",
-    "/usr/lib",
-    "/usr/lib64",
-    "/usr/share/ca-certificates",
-    "/usr/local/share/ca-certificates",
-    "/var/lib/ca-certificates",
-];
-/// SQLite reads these, and so does the `getrandom` crate in a static binary.
-const RANDOM_DEVICES: [&str; 2] = ["/dev/random", "/dev/urandom"];
-const CERTIFICATE_VARIABLES: [&str; 2] = ["SSL_CERT_FILE", "SSL_CERT_DIR"];
+/// What keeps other daemons out. It must outlive the plan.
+pub type Locks = (Tree, Option<File>, Option<Tenancy>);
 
-/// What can be checked without changing anything.
-pub struct Checked {
-    pub secret: Option<String>,
-    pub ignore: Vec<String>,
-    /// With its symlinks resolved.
-    pub mount_point: PathBuf,
-}
-
-impl Checked {
-    pub fn new(settings: &Settings) -> anyhow::Result<Self> {
-        settings::refuse_retired_variables()?;
-        let list = settings.mount_ignore.as_deref().unwrap_or_default();
-        let ignore = ipc::ignore::normalise(list, &settings.mount_point).context("MOUNT_IGNORE")?;
-        let resolve = |name: &str, path: &Path| {
-            paths::ensure_no_planted_link(path).with_context(|| format!("{name}={path:?}"))?;
-            anyhow::Ok(paths::resolve(path))
-        };
-        let mount_point = resolve("MOUNT_POINT", Path::new(&settings.mount_point))?;
-        let index = settings.computerd_db.as_ref().and_then(Index::file);
-        for (name, path) in [
-            ("STATE_DIR", settings.state_dir.as_deref()),
-            ("COMPUTERD_DB", index),
-            ("RPC_CLIENT_SECRET_FILE", settings.rpc_client_secret_file.as_deref()),
-            ("JOB_SOCKET", settings.jobs.job_socket.as_deref()),
-            ("LOG_FILE", settings.log.log_file.as_deref()),
-            ("LOG_DIR", settings.log.log_dir.as_deref()),
-        ] {
-            let Some(path) = path else { continue };
-            let inside = path.starts_with(&settings.mount_point)
-                || resolve(name, path)?.starts_with(&mount_point);
-            ensure!(!inside, "{name}={path:?}: must be outside the mount point {mount_point:?}");
-        }
-        let secret = secret::load(settings.rpc_client_secret_file.as_deref())?;
-        Ok(Self { secret, ignore, mount_point })
-    }
-}
-
-/// The [`Workspace`] holds the daemon's locks, and must outlive the plan.
 pub fn prepare(
     settings: &Settings,
-    checked: Checked,
-) -> anyhow::Result<(Plan, (Workspace, Option<Tenancy>))> {
-    let Checked { secret, ignore, mount_point } = checked;
-    let workspace = Workspace::open(settings, &mount_point)?;
-    let users = &workspace.users;
-    if let Some(file) = &settings.rpc_client_secret_file {
-        secret::ensure_private(file, users)?;
+    resolved: Resolved,
+    site: Site,
+) -> anyhow::Result<(Plan, Locks)> {
+    let Resolved { secret, ignore, mount_point } = resolved;
+    let tree = Tree::open(&site.tree, &site.users)?;
+    let state_dir = prepare_mountds_files(settings, &site, &tree)?;
+    // Some volumes refuse to be given away.
+    tree::ensure_writable(&site.tree, &site.users)?;
+    let Site { listener, state, state_lock, users, home, index, .. } = site;
+    let (users, levels) = (&users, &settings.log.log_level);
+    if users.workspace.home.is_none() {
+        state::create_private(&home, users.of_commands())?;
     }
-    let listener = listen::open(settings, secret.is_some())?;
-    let home = workspace.home()?;
-    let jobs_dir = workspace.state.jobs_directory(users)?;
-    let state_dir = workspace.state.private_directory("mountd", users.own(Role::Mountd))?;
-    let discard_index = settings.computerd_db == Some(Index::Memory);
-    let index_path = match &settings.computerd_db {
-        Some(Index::File(path)) => paths::resolve(path),
-        Some(Index::Memory) => state_dir.join("temporary-index.db"),
-        None => state_dir.join("index.db"),
-    };
-    let index_dir = index_path.parent().unwrap_or(&state_dir);
-    let index_dir = paths::create_reachable(index_dir).and_then(|()| File::open(index_dir));
-    let index_dir = index_dir.with_context(|| format!("COMPUTERD_DB={index_path:?}"))?;
+    let jobs_dir = state.jobs_directory(users)?;
+    let (index_path, discard_index) = (index.path, settings.computerd_db == Some(Index::Memory));
 
     let default_cwd = match settings.fuse_mount {
-        FuseMount::None => workspace.starting_directory(&home),
+        FuseMount::None => starting_directory(users, &home),
         _ => settings.mount_point.clone().into(),
     };
     let job_socket = job_socket::open(&settings.jobs, paths::resolve(&default_cwd));
     let (tenancy, job_socket) = job_socket.context("JOB_SOCKET")?.unzip();
     let cgroup = cgroup::prepare(&settings.limits, users.own(Role::Execd))?;
 
-    let served = workspace.serve(settings.fuse_mount)?;
-    let (users, levels) = (&workspace.users, &settings.log.log_level);
+    let served = Served::start(settings.fuse_mount, &site.tree, &site.mounts)?;
     let shown_mount = match served.backend {
         Backend::None => "(disabled)",
         _ => &settings.mount_point,
@@ -127,12 +68,12 @@ pub fn prepare(
     let (lifeline_end, lifeline) = std::io::pipe()?;
 
     let mountd = MountdConfig {
-        tree: workspace.tree.directory.clone(),
+        tree: tree.directory.clone(),
         mount_point: settings.mount_point.clone(),
         backend: served.backend,
         fuse: served.connection,
         bursts: None,
-        shared_volume: workspace.on_volume(),
+        shared_volume: site.mounts.is_on_volume(&site.tree),
         state_dir: state_dir.clone(),
         index_path: index_path.clone(),
         discard_index,
@@ -144,21 +85,21 @@ pub fn prepare(
         calls: mountd_calls,
         witness: to_witness,
     };
-    let mut mountd = spec(Config::Mountd(mountd), users, levels);
-    mountd.confinement.writable = vec![
-        workspace.tree.directory.clone(),
-        Fd::new(File::open(&state_dir)?),
-        Fd::new(index_dir),
-    ];
+    let mut mountd = Spec::new(Config::Mountd(mountd), users, levels);
+    mountd.confinement.writable.push(tree.directory.clone());
+    for directory in [&state_dir].into_iter().chain(&index.elsewhere) {
+        let opened = File::open(directory).with_context(|| format!("cannot open {directory:?}"))?;
+        mountd.confinement.writable.push(Fd::new(opened));
+    }
     mountd.env.push(("SQLITE_TMPDIR".into(), state_dir.into()));
 
     let execd = ExecdConfig {
         default_cwd,
         shell: settings.exec_shell.clone(),
-        env: users.command_environment(&home),
+        env: site.environment,
         other_env: job_socket
             .as_ref()
-            .map(|_| job_socket::environment(secret.as_deref()))
+            .map(|_| environment::without_secrets(secret.as_deref()))
             .unwrap_or_default(),
         log_max_bytes: settings.exec_log_max_bytes,
         log_total_bytes: settings.exec_log_total_bytes,
@@ -194,8 +135,8 @@ pub fn prepare(
     let plan = Plan {
         workers: vec![
             mountd,
-            spec(Config::Execd(execd), users, levels),
-            spec(Config::Rpcd(rpcd), users, levels),
+            Spec::new(Config::Execd(execd), users, levels),
+            Spec::new(Config::Rpcd(rpcd), users, levels),
         ],
         mount: served.mount,
         lifeline: Some(lifeline),
@@ -208,34 +149,58 @@ pub fn prepare(
         stop_grace: settings.stop_grace_ms,
         announcement,
     };
-    Ok((plan, (workspace, tenancy)))
+    if users.commands_confined() {
+        capabilities::limit_main_thread(plan.mount.is_some())
+            .context("cannot drop capabilities")?;
+    }
+    Ok((plan, (tree, state_lock, tenancy)))
 }
 
-/// Adds what a worker of this kind always gets.
-pub fn spec(config: Config, users: &Users, levels: &Levels) -> Spec {
-    let role = config.role();
-    let mut confinement = Confinement { identity: users.identity(role), ..Default::default() };
-    let mut env: Vec<(OsString, OsString)> = Vec::new();
-    match role {
-        Role::Mountd => confinement.readable = vec!["/proc/self".into()],
-        Role::Execd => {}
-        Role::Rpcd => {
-            confinement.readable = RPCD_READS.map(PathBuf::from).into();
-            for name in CERTIFICATE_VARIABLES {
-                let Some(paths) = std::env::var_os(name).filter(|v| !v.is_empty()) else {
-                    continue;
-                };
-                confinement.readable.extend(std::env::split_paths(&paths));
-                env.push((name.into(), paths));
-            }
-        }
+/// Returns mountd's directory in the state.
+fn prepare_mountds_files(settings: &Settings, site: &Site, tree: &Tree) -> anyhow::Result<PathBuf> {
+    let Site { state, users, index, .. } = site;
+    let directory = state.of_mountd();
+    state::create_private(&directory, None)?;
+    if let Some(elsewhere) = &index.elsewhere {
+        paths::create_reachable(elsewhere)
+            .map_err(|error| paths::refusal("COMPUTERD_DB", elsewhere, &error))?;
     }
-    confinement.readable.extend(RANDOM_DEVICES.map(PathBuf::from));
-    Spec { config, confinement, log_level: levels.of(role.name()), env }
+    let (user, Some(own)) = (&users.workspace.user, users.own(Role::Mountd)) else {
+        return Ok(directory);
+    };
+    let failed = |path: &Path| format!("cannot give mountd its files in {path:?}");
+    handover::state(&directory, user, own.gid).with_context(|| failed(&directory))?;
+    // On a volume that refuses this, mountd may still be able to use the index.
+    if let Err(error) = index.hand_over(user, own.gid) {
+        tracing::warn!("cannot close {:?} to commands: {error}; change COMPUTERD_DB", index.path);
+    }
+    handover::tree_of_its_owner(
+        &tree.directory,
+        handover::STAGING_IN_TREE,
+        |uid| uid == own.uid,
+        user,
+    )
+    .with_context(|| failed(&site.tree))?;
+    // This tree is part of the state, so it follows EXEC_USER.
+    if settings.fuse_mount == FuseMount::None {
+        handover::tree_of_its_owner(&tree.directory, c".", |uid| uid != user.uid, user)
+            .with_context(|| failed(&site.tree))?;
+    }
+    Ok(directory)
+}
+
+/// The daemon's own directory, unless that is closed to commands.
+fn starting_directory(users: &Users, home: &Path) -> PathBuf {
+    let own = std::env::current_dir().unwrap_or_default();
+    let is_open = |path: &&Path| users.workspace_access(path, Access::EXEC_OK).is_ok();
+    [&own, home].into_iter().find(is_open).unwrap_or(Path::new("/")).to_owned()
 }
 
 fn trusted_uids(users: &Users) -> Vec<u32> {
-    [0, geteuid().as_raw(), users.workspace.user.uid].into_iter().chain(users::sudo_uid()).collect()
+    [0, geteuid().as_raw(), users.workspace.user.uid]
+        .into_iter()
+        .chain(accounts::sudo_uid())
+        .collect()
 }
 
 fn host_tag(secret: Option<&str>) -> String {

@@ -2,25 +2,27 @@
 
 use std::fs;
 use std::io::{self, PipeReader, PipeWriter};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use ipc::worker::{Setup, TITLE_PREFIX};
 use ipc::{Channel, Fd};
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 use serde::Serialize;
 
-use crate::worker::Spec;
+use crate::spec::Spec;
 
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for a system call that is merely waiting for the disk to end.
 const STUCK_AFTER: Duration = Duration::from_millis(100);
-const STATE_FIELD: usize = 3;
+/// mountd's thread that waits for commands in the state that otherwise means a wait for the disk.
+const WAITS_FOR_COMMANDS: &str = "notices";
 
 pub struct Process {
     pub pid: Pid,
@@ -78,18 +80,34 @@ impl Process {
     /// Whether a killed process has only threads that are stuck in the kernel. Such a thread may be
     /// waiting for a request that only its successor can answer.
     pub fn is_stuck(&mut self, now: Instant) -> bool {
-        let is_running = |thread: fs::DirEntry| stat_field(thread.path(), STATE_FIELD) == Some('R');
-        let threads = fs::read_dir(format!("/proc/{}/task", self.pid));
-        if threads.into_iter().flatten().flatten().any(is_running) {
+        if self.threads().any(|thread| thread.state == 'R') {
             self.stuck_since = None;
         }
         now - *self.stuck_since.get_or_insert(now) >= STUCK_AFTER
     }
+
+    /// Whether a thread is in an uninterruptible sleep, and the process has not been stopped.
+    pub fn waits_for_disk(&self) -> bool {
+        let threads: Vec<_> = self.threads().collect();
+        threads.iter().any(|thread| thread.state == 'D' && thread.comm != WAITS_FOR_COMMANDS)
+            && threads.iter().all(|thread| thread.state != 'T')
+    }
+
+    /// Whether the control channel is less than a quarter full.
+    pub fn keeps_up_with_orders(&self) -> bool {
+        self.control.as_ref().is_some_and(|control| is_ready(control, PollFlags::OUT))
+    }
+
+    pub fn has_tripped(&self) -> bool {
+        self.tripwire.as_ref().is_some_and(|tripwire| is_ready(tripwire, PollFlags::IN))
+    }
+
+    fn threads(&self) -> impl Iterator<Item = Stat> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten();
+        threads.filter_map(|thread| Stat::from_file(thread.ok()?.path().join("stat")).ok())
+    }
 }
 
-/// A field after the name in the `stat` of a thread's directory, numbered as in proc_pid_stat(5).
-pub fn stat_field<T: FromStr>(thread: impl AsRef<Path>, number: usize) -> Option<T> {
-    let stat = fs::read(thread.as_ref().join("stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    stat.rsplit_once(") ")?.1.split(' ').nth(number - STATE_FIELD)?.parse().ok()
+fn is_ready(fd: &impl AsFd, wanted: PollFlags) -> bool {
+    rustix::event::poll(&mut [PollFd::new(fd, wanted)], Some(&Timespec::default())) == Ok(1)
 }

@@ -2,7 +2,7 @@
 
 use std::env::{self, VarError};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -23,11 +23,13 @@ pub fn load(file: Option<&Path>) -> anyhow::Result<Option<String>> {
     };
     let Some(file) = file else { return Ok(variable) };
     ensure!(variable.is_none(), "set RPC_CLIENT_SECRET or RPC_CLIENT_SECRET_FILE, not both");
-    let read = || -> anyhow::Result<String> {
-        let text = io::read_to_string(File::open(file)?.take(2 * MAX_BYTES as u64))?;
-        clean(&text)?.context("the file is empty")
-    };
-    read().map(Some).with_context(|| format!("RPC_CLIENT_SECRET_FILE={file:?}"))
+    let mut bytes = Vec::new();
+    File::open(file)
+        .and_then(|file| file.take(2 * MAX_BYTES as u64).read_to_end(&mut bytes))
+        .map_err(|error| paths::refusal("RPC_CLIENT_SECRET_FILE", file, &error))?;
+    let text = String::from_utf8(bytes).context("it is not UTF-8 text; save it as UTF-8");
+    let secret = text.and_then(|text| clean(&text)?.context("the file is empty"));
+    secret.map(Some).with_context(|| format!("RPC_CLIENT_SECRET_FILE={file:?}"))
 }
 
 /// Refuses a secret file that commands could read, or replace before the next start.

@@ -1,18 +1,21 @@
 //! Every setting, defined once: as a flag, as a variable, and as its own help text.
 
 use std::error::Error as _;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::bail;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Command};
-use ipc::units::{self, boolean};
+use ipc::units::boolean;
 
 use crate::cgroup::LimitSettings;
+use crate::environment::Passed;
 use crate::job_socket::JobSettings;
-use crate::log::{Format, Levels};
+use crate::log::LogSettings;
+use crate::values::{Parsed, absolute_path, positive_size, positive_time, time};
+pub use crate::values::{address, any_path, port};
 
 pub const DEFAULT_PORT: &str = match option_env!("COMPUTERD_DEFAULT_PORT") {
     Some(port) => port,
@@ -52,7 +55,7 @@ pub struct Settings {
     #[arg(long, env, value_name = "BACKEND", default_value = "auto", value_parser = fuse_mount)]
     pub fuse_mount: FuseMount,
 
-    /// Comma-separated patterns for paths that stay out of sync, such as **/node_modules,/dist
+    /// Patterns for paths that stay out of sync, between commas or one a line, such as **/node_modules,/dist
     #[arg(long, env, value_name = "PATTERNS")]
     pub mount_ignore: Option<String>,
 
@@ -61,7 +64,7 @@ pub struct Settings {
     #[arg(long, env, value_name = "DIR", value_parser = any_path)]
     pub state_dir: Option<PathBuf>,
 
-    /// The sync index: a file, or "memory" to discard it at exit [default: a file in STATE_DIR]
+    /// The sync index: a file in a directory of its own, or "memory" to discard it at exit [default: a file in STATE_DIR]
     #[arg(long, env, value_name = "FILE", value_parser = index)]
     pub computerd_db: Option<Index>,
 
@@ -73,6 +76,10 @@ pub struct Settings {
     /// The shell that runs commands
     #[arg(long, env, value_name = "FILE", default_value = "/bin/sh", value_parser = absolute_path)]
     pub exec_shell: PathBuf,
+
+    /// More of the daemon's variables for commands: names and prefixes, such as CI,NPM_CONFIG_*
+    #[arg(long, env, value_name = "NAMES", value_parser = Passed::parse)]
+    pub exec_env_pass: Option<Passed>,
 
     /// How much of each command's output is kept for replay
     #[arg(long, env, value_name = "SIZE", default_value = "16M", value_parser = positive_size)]
@@ -110,25 +117,6 @@ pub struct Settings {
     /// How long a worker may leave a heartbeat unanswered before it is replaced
     #[arg(long, env, value_name = "TIME", default_value = "10s", value_parser = heartbeat)]
     pub heartbeat_timeout_ms: Duration,
-}
-
-#[derive(Args, Debug, Default)]
-pub struct LogSettings {
-    /// error, warn, info or debug, for all processes or for some, as in warn,rpcd=debug
-    #[arg(long, env, value_name = "LEVELS", default_value = "info", value_parser = Levels::parse)]
-    pub log_level: Levels,
-
-    /// text or json
-    #[arg(long, env, value_name = "FORMAT", default_value = "text", value_parser = log_format)]
-    pub log_format: Format,
-
-    /// A file that also gets every log line; reopened on SIGHUP
-    #[arg(long, env, value_name = "FILE", value_parser = any_path)]
-    pub log_file: Option<PathBuf>,
-
-    /// A directory that also gets one log file for each process; reopened on SIGHUP
-    #[arg(long, env, value_name = "DIR", value_parser = any_path)]
-    pub log_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,35 +175,9 @@ pub fn refuse_retired_variables() -> anyhow::Result<()> {
     Ok(())
 }
 
-type Parsed<T> = Result<T, &'static str>;
-
-pub fn port(text: &str) -> Parsed<u16> {
-    text.trim().parse().or(Err("must be an integer from 0 to 65535"))
-}
-
-pub fn positive_size(text: &str) -> Parsed<u64> {
-    Some(units::size(text)?).filter(|&bytes| bytes > 0).ok_or("must be positive")
-}
-
-/// Every setting that is a time counts in milliseconds, as its name says.
-fn time(text: &str) -> Parsed<Duration> {
-    units::duration(text, units::MILLISECOND)
-}
-
-pub fn positive_time(text: &str) -> Parsed<Duration> {
-    Some(time(text)?).filter(|time| !time.is_zero()).ok_or("must be positive")
-}
-
 fn heartbeat(text: &str) -> Parsed<Duration> {
     let allowed = |time: &Duration| (100..=3_600_000).contains(&time.as_millis());
     Some(time(text)?).filter(allowed).ok_or("must be from 100ms to 1h")
-}
-
-pub fn address(text: &str) -> Parsed<IpAddr> {
-    match text.trim().trim_start_matches('[').trim_end_matches(']') {
-        name if name.eq_ignore_ascii_case("localhost") => Ok(Ipv4Addr::LOCALHOST.into()),
-        number => number.parse().or(Err("must be an IP address without a port, such as 0.0.0.0")),
-    }
 }
 
 fn fuse_mount(text: &str) -> Parsed<FuseMount> {
@@ -227,22 +189,6 @@ fn fuse_mount(text: &str) -> Parsed<FuseMount> {
         "macfuse" => Err("this daemon runs only on Linux; use auto, fuse, shim or none"),
         _ => Err("must be auto, fuse, shim or none"),
     }
-}
-
-fn log_format(text: &str) -> Parsed<Format> {
-    match text.trim().to_lowercase().as_str() {
-        "text" | "plain" | "pretty" | "console" => Ok(Format::Text),
-        "json" => Ok(Format::Json),
-        _ => Err("must be text or json"),
-    }
-}
-
-pub fn any_path(text: &str) -> Parsed<PathBuf> {
-    std::path::absolute(text.trim()).or(Err("must be a path"))
-}
-
-fn absolute_path(text: &str) -> Parsed<PathBuf> {
-    Some(PathBuf::from(text.trim())).filter(|p| p.is_absolute()).ok_or("must be an absolute path")
 }
 
 /// Resolves `.`, `..` and extra slashes as the host does, without looking at the disk.
@@ -262,6 +208,8 @@ fn index(text: &str) -> Parsed<Index> {
     if text.trim().eq_ignore_ascii_case("memory") {
         return Ok(Index::Memory);
     }
-    let file = absolute_path(text).ok().filter(|path| path.file_name().is_some());
+    any_path(text)?;
+    let file = absolute_path(text).ok().filter(|_| !text.trim().ends_with('/'));
+    let file = file.filter(|path| path.file_name().is_some());
     file.map(Index::File).ok_or("must be \"memory\" or the absolute path of a file")
 }

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use ipc::config::User;
 use ipc::worker::Role;
-use rustix::fs::Access;
 use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 
@@ -17,86 +16,124 @@ use crate::users::{self, Users};
 
 pub struct State {
     pub path: PathBuf,
-    _lock: File,
+    /// The usual place could not be used, so it is in a directory that anyone could have prepared.
+    pub is_temporary: bool,
+    mount_point: PathBuf,
 }
 
 impl State {
-    /// Creates the directory and locks it. `mount_point` has its symlinks resolved.
-    pub fn open(root: &Path, mount_point: &Path) -> anyhow::Result<Self> {
-        let path = root.join(directory_name(mount_point));
-        let open = || -> anyhow::Result<File> {
-            paths::create_reachable(root)?;
-            // Others may pass through, to reach the workspace user's home.
-            own_directory(&path, 0o711)?;
-            let mut options = File::options();
-            Ok(options.append(true).create(true).mode(0o600).open(path.join("lock"))?)
+    /// Changes nothing. `mount_point` has its symlinks resolved.
+    pub fn locate(wanted: Option<&Path>, mount_point: &Path) -> anyhow::Result<Self> {
+        let usable = |path: &PathBuf| {
+            !paths::resolve(path).starts_with(mount_point)
+                && paths::ensure_directory("STATE_DIR", path).is_ok()
         };
-        let lock = open().with_context(|| format!("STATE_DIR={root:?}: cannot use {path:?}"))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock }),
-            Err(TryLockError::WouldBlock) => bail!(paths::in_use(mount_point)),
-            Err(TryLockError::Error(error)) => Err(error).context(format!("cannot lock {path:?}")),
+        let lasting = wanted.map(Path::to_owned).or_else(|| usual_root().filter(usable));
+        let is_temporary = lasting.is_none();
+        let name = format!("computerd-{}", geteuid().as_raw());
+        let temporary = [std::env::temp_dir().join(&name), Path::new("/dev/shm").join(&name)];
+        let root = lasting.or_else(|| temporary.into_iter().find(usable));
+        let root =
+            root.context("found no writable directory for the daemon's state; set STATE_DIR")?;
+        if is_temporary {
+            ensure_own(&root)?;
+        }
+        let path = paths::resolve(&root).join(directory_name(mount_point));
+        Ok(Self { path, is_temporary, mount_point: mount_point.to_owned() })
+    }
+
+    /// Fails where [`Self::claim`] would, and changes nothing.
+    pub fn verify(&self) -> anyhow::Result<()> {
+        ensure_own(&self.path)?;
+        paths::ensure_directory("STATE_DIR", &self.path)?;
+        File::open(self.path.join("lock")).map_or(Ok(()), |file| self.lock(&file))
+    }
+
+    /// Creates the directory. It is this daemon's for as long as the returned file is open.
+    pub fn claim(&self) -> anyhow::Result<File> {
+        let refused = |error| paths::refusal("STATE_DIR", &self.path, &error);
+        paths::create_reachable(&self.path).map_err(refused)?;
+        // Another user may have been quicker.
+        for directory in self.path.ancestors().take(1 + usize::from(self.is_temporary)) {
+            ensure_own(directory)?;
+            // Others may pass through, to reach the workspace user's home.
+            fs::set_permissions(directory, Permissions::from_mode(0o711)).map_err(refused)?;
+        }
+        let lock =
+            File::options().append(true).create(true).mode(0o600).open(self.path.join("lock"));
+        let lock = lock.map_err(refused)?;
+        self.lock(&lock).map(|()| lock)
+    }
+
+    fn lock(&self, file: &File) -> anyhow::Result<()> {
+        match file.try_lock() {
+            Ok(()) => Ok(()),
+            Err(TryLockError::WouldBlock) => bail!(paths::in_use(&self.mount_point)),
+            Err(TryLockError::Error(error)) => Err(paths::refusal("STATE_DIR", &self.path, &error)),
         }
     }
 
-    /// A subdirectory that only `owner` can enter. `None` is the daemon's own user.
-    pub fn private_directory(&self, name: &str, owner: Option<&User>) -> anyhow::Result<PathBuf> {
-        let path = self.path.join(name);
-        let create = || -> io::Result<()> {
-            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-            std::os::unix::fs::lchown(&path, owner.map(|o| o.uid), owner.map(|o| o.gid))
-        };
-        create().with_context(|| format!("cannot create {path:?}"))?;
-        Ok(path)
+    /// No worker has a capability that opens the way to its directory.
+    pub fn ensure_reachable(&self, users: &Users) -> anyhow::Result<()> {
+        let mountd = users.identity(Role::Mountd).map(|identity| identity.acts_as);
+        for user in [users.own(Role::Execd), mountd.as_ref()] {
+            if let Some(closed) = users::closed_ancestor(user, &self.path) {
+                bail!(
+                    "the workers cannot reach the state; run `chmod o+x {closed:?}`, or change STATE_DIR"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn of_mountd(&self) -> PathBuf {
+        self.path.join("mountd")
+    }
+
+    /// For a workspace user who has none.
+    pub fn home_of(&self, user: &User) -> PathBuf {
+        self.path.join(format!("home-{}", user.uid))
     }
 
     /// Empty, because no job survives the daemon.
     pub fn jobs_directory(&self, users: &Users) -> anyhow::Result<PathBuf> {
-        let _ = fs::remove_dir_all(self.path.join("jobs"));
-        let path = self.private_directory("jobs", users.own(Role::Execd))?;
-        ensure_reachable(&path, users).map(|()| path)
+        let path = self.path.join("jobs");
+        let _ = fs::remove_dir_all(&path);
+        create_private(&path, users.own(Role::Execd)).map(|()| path)
     }
 }
 
-/// Unlike mountd, execd has no capability that opens the way to its directory.
-pub fn ensure_reachable(path: &Path, users: &Users) -> anyhow::Result<()> {
-    if let Some(closed) = users::closed_ancestor(users.own(Role::Execd), path) {
-        bail!("execd cannot reach the state; run `chmod o+x {closed:?}`, or change STATE_DIR");
-    }
-    Ok(())
+/// A directory that only `owner` can enter. `None` leaves the owner as it is.
+pub fn create_private(path: &Path, owner: Option<&User>) -> anyhow::Result<()> {
+    let create = || -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        std::os::unix::fs::lchown(path, owner.map(|o| o.uid), owner.map(|o| o.gid))
+    };
+    create().map_err(|error| paths::refusal("STATE_DIR", path, &error))
 }
 
-/// The usual place, or a temporary one where that is read-only or inside the workspace.
-pub fn default_root(mount_point: &Path) -> anyhow::Result<PathBuf> {
+fn usual_root() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
-    let usual = if geteuid().is_root() {
-        Some(PathBuf::from("/var/lib"))
+    let parent = if geteuid().is_root() {
+        PathBuf::from("/var/lib")
     } else {
-        variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))
+        variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?
     };
-    let usable = |path: &PathBuf| {
-        !paths::resolve(path).starts_with(mount_point)
-            && rustix::fs::access(paths::nearest_existing(path), Access::WRITE_OK).is_ok()
-    };
-    if let Some(root) = usual.map(|parent| parent.join("computerd")).filter(usable) {
-        return Ok(root);
-    }
-    let name = format!("computerd-{}", geteuid().as_raw());
-    let temporary = [std::env::temp_dir().join(&name), Path::new("/dev/shm").join(&name)];
-    let root = temporary.into_iter().find(usable);
-    let root = root.context("found no writable directory for the daemon's state; set STATE_DIR")?;
-    own_directory(&root, 0o711).with_context(|| format!("cannot use {root:?}; set STATE_DIR"))?;
-    tracing::warn!("keeping state in {root:?}, which may not last; set STATE_DIR to a volume");
-    Ok(root)
+    Some(parent.join("computerd"))
 }
 
-/// Creates `path`, or makes sure that no other user prepared it.
-fn own_directory(path: &Path, mode: u32) -> anyhow::Result<()> {
-    DirBuilder::new().recursive(true).mode(mode).create(path)?;
-    let found = fs::symlink_metadata(path)?;
-    ensure!(found.is_dir(), "it is a symbolic link");
-    ensure!(found.uid() == geteuid().as_raw(), "it belongs to uid {}", found.uid());
-    Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
+fn ensure_own(path: &Path) -> anyhow::Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    ensure!(
+        found.is_dir(),
+        "STATE_DIR: {path:?} is not a directory; remove it, or change STATE_DIR"
+    );
+    ensure!(
+        found.uid() == geteuid().as_raw(),
+        "STATE_DIR: {path:?} belongs to uid {}; start as that user, or change STATE_DIR",
+        found.uid()
+    );
+    Ok(())
 }
 
 /// Such as `workspace-c52ddf65534d`.

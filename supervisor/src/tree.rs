@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use ipc::Fd;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
@@ -21,8 +21,9 @@ pub struct Tree {
 impl Tree {
     /// Creates the directory if need be, locks it, and gives an empty one to the workspace user.
     pub fn open(path: &Path, users: &Users) -> anyhow::Result<Self> {
-        let open = || paths::create_reachable(path).and_then(|()| File::open(path));
-        let directory = open().with_context(|| format!("MOUNT_POINT={path:?}: cannot open it"))?;
+        let refused = |error| paths::refusal("MOUNT_POINT", path, &error);
+        let directory =
+            paths::create_reachable(path).and_then(|()| File::open(path)).map_err(refused)?;
         let lock = lock(path)?;
         if is_empty(path) {
             // Some volumes refuse either change. What matters is checked next.
@@ -36,13 +37,26 @@ impl Tree {
     }
 }
 
+/// Fails where [`Tree::open`] would, or where commands could not use the tree. Changes nothing.
+pub fn verify(path: &Path, users: &Users) -> anyhow::Result<()> {
+    ensure_reachable(path, users)?;
+    if path.is_dir() {
+        lock(path)?;
+        // An empty one will be given to the workspace user, or is its own already.
+        if !is_empty(path) {
+            return ensure_writable(path, users);
+        }
+    }
+    paths::ensure_directory("MOUNT_POINT", path)
+}
+
 /// A new filesystem counts as empty.
-pub fn is_empty(path: &Path) -> bool {
+fn is_empty(path: &Path) -> bool {
     let filler = |entry: fs::DirEntry| entry.file_name() == "lost+found";
     fs::read_dir(path).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(filler)))
 }
 
-pub fn ensure_reachable(path: &Path, users: &Users) -> anyhow::Result<()> {
+fn ensure_reachable(path: &Path, users: &Users) -> anyhow::Result<()> {
     if let Some(closed) = users::closed_ancestor(users.of_commands(), path) {
         bail!(
             "MOUNT_POINT={path:?}: the workspace user (uid {}) cannot reach it; \
@@ -71,7 +85,7 @@ pub fn ensure_writable(path: &Path, users: &Users) -> anyhow::Result<()> {
 
 /// Keeps out a daemon with another `STATE_DIR`, even in another container. `flock` would block a
 /// command's `flock .`, so this is a record lock; a directory can take only shared ones.
-pub fn lock(path: &Path) -> anyhow::Result<File> {
+fn lock(path: &Path) -> anyhow::Result<File> {
     let byte = |kind: libc::c_int| libc::flock {
         l_type: kind as _,
         l_whence: libc::SEEK_SET as _,
@@ -79,7 +93,8 @@ pub fn lock(path: &Path) -> anyhow::Result<File> {
         l_len: 1,
         l_pid: 0,
     };
-    let directory = File::open(path)?;
+    let directory =
+        File::open(path).map_err(|error| paths::refusal("MOUNT_POINT", path, &error))?;
     let mut rival = byte(libc::F_WRLCK);
     let locked = fcntl(&directory, FcntlArg::F_OFD_SETLK(&byte(libc::F_RDLCK)))
         .and_then(|_| fcntl(&directory, FcntlArg::F_OFD_GETLK(&mut rival)));

@@ -1,16 +1,13 @@
 //! One worker's place in the daemon, which a succession of processes fills.
 
-use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use ipc::config::Config;
-use ipc::confine::{Confinement, Protection};
+use ipc::confine::Protection;
 use ipc::control::{Order, Report, WorkerStatus};
-use ipc::log::Level;
-use ipc::worker::Role;
 use nix::sys::signal::Signal;
 use rustix::process::{Pid, WaitStatus};
 
@@ -18,28 +15,11 @@ use crate::backoff::{Backoff, CRASH_LOOP_LENGTH};
 use crate::core_sharing;
 use crate::log::{Log, Pipe};
 use crate::process::Process;
+use crate::spec::Spec;
 
 /// Starting may include finishing a large push.
 const TIMEOUTS_TO_START: u32 = 6;
 const DYING_CHECK_INTERVAL: Duration = Duration::from_millis(10);
-
-/// All that it takes to start a worker. None of it ever comes from a worker.
-pub struct Spec {
-    pub config: Config,
-    pub confinement: Confinement,
-    pub log_level: Level,
-    pub env: Vec<(OsString, OsString)>,
-}
-
-impl Spec {
-    pub fn role(&self) -> Role {
-        self.config.role()
-    }
-
-    pub fn serves_fuse(&self) -> bool {
-        matches!(&self.config, Config::Mountd(config) if config.fuse.is_some())
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -75,6 +55,10 @@ struct Life {
     ready_at: Option<Instant>,
     served: Option<Duration>,
     unanswered_beats: u32,
+    /// A worker may leave any of them unanswered, and may answer each only once.
+    open_pings: u64,
+    /// As of the last beat that it left unanswered.
+    waits_for_disk: bool,
     /// Why the supervisor killed it.
     offence: Option<String>,
 }
@@ -124,7 +108,7 @@ impl Worker {
         self.output.relay();
         self.read_reports(now)?;
         if let Some(process) = &mut self.process {
-            if process.tripwire.as_ref().is_some_and(crate::is_readable) {
+            if process.has_tripped() {
                 process.kill();
                 self.phase = Phase::Dying;
             }
@@ -163,8 +147,11 @@ impl Worker {
                 Ok(None) => {}
                 Ok(Some(Report::Fatal(reason))) => bail!("{}: {reason}", self.name()),
                 Ok(Some(Report::Ready)) if self.phase == Phase::Starting => self.became_ready(now),
-                Ok(Some(Report::Pong)) if self.phase == Phase::Ready && self.awaits_answer() => {
-                    self.life.unanswered_beats = 0;
+                Ok(Some(Report::Pong))
+                    if self.phase == Phase::Ready && self.life.open_pings > 0 =>
+                {
+                    self.life.open_pings -= 1;
+                    (self.life.unanswered_beats, self.life.waits_for_disk) = (0, false);
                     self.life.served = self.life.ready_at.map(|since| now - since);
                 }
                 Ok(Some(Report::StopRequested))
@@ -183,7 +170,7 @@ impl Worker {
     fn became_ready(&mut self, now: Instant) {
         self.phase = Phase::Ready;
         (self.life.ready_at, self.life.served) = (Some(now), Some(Duration::ZERO));
-        self.life.unanswered_beats = 0;
+        (self.life.unanswered_beats, self.life.waits_for_disk) = (0, false);
         let (status, first) = (self.current_status(), self.status.is_none());
         if first {
             let names: Vec<_> = status.protections.iter().map(|active| active.name()).collect();
@@ -226,11 +213,17 @@ impl Worker {
         }
     }
 
-    pub fn awaits_answer(&self) -> bool {
-        self.life.unanswered_beats > 0
+    /// Whether it answered the last ping.
+    pub fn is_responsive(&self) -> bool {
+        self.phase == Phase::Ready && self.life.unanswered_beats == 0
     }
 
-    /// Beats are counted, not timed, so that a paused machine does not look like a hang.
+    pub fn waits_for_disk(&self) -> bool {
+        self.life.waits_for_disk && self.process.is_some()
+    }
+
+    /// Beats are counted, not timed, so that a paused machine does not look like a hang. One at
+    /// which the worker waits for the disk is not counted: a successor would have to wait too.
     pub fn beat(&mut self, beats_per_timeout: u32) {
         let (limit, offence) = match self.phase {
             Phase::Ready => (beats_per_timeout, "stopped answering heartbeats"),
@@ -239,10 +232,18 @@ impl Worker {
             }
             _ => return,
         };
-        self.life.unanswered_beats += 1;
+        let Some(process) = &self.process else { return };
+        let was_waiting = self.life.waits_for_disk;
+        self.life.waits_for_disk = self.life.unanswered_beats > 0 && process.waits_for_disk();
+        if !self.life.waits_for_disk {
+            self.life.unanswered_beats += 1;
+        } else if !was_waiting {
+            tracing::warn!("{} is waiting for the disk", self.name());
+        }
         if self.life.unanswered_beats > limit {
             self.kill(offence.to_owned());
-        } else if self.life.unanswered_beats == 1 && self.phase == Phase::Ready {
+        } else if self.phase == Phase::Ready && process.keeps_up_with_orders() {
+            self.life.open_pings += 1;
             self.order(&Order::Ping);
         }
     }

@@ -5,7 +5,8 @@ use std::time::SystemTime;
 use ipc::log::{Level, Record};
 use serde_json::Value;
 
-use super::SOURCES;
+pub const SUPERVISOR: &str = "supervisor";
+pub const SOURCES: [&str; 4] = [SUPERVISOR, "mountd", "execd", "rpcd"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {

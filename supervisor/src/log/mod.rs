@@ -2,6 +2,7 @@
 
 mod line;
 mod pipe;
+mod settings;
 mod sink;
 
 use std::io::{self, Write};
@@ -10,14 +11,13 @@ use std::time::{Duration, Instant};
 
 use ipc::log::{Level, Record};
 
-use self::line::Line;
-pub use self::line::{Format, Levels};
+pub use self::line::Levels;
+use self::line::{Line, SUPERVISOR};
 pub use self::pipe::Pipe;
+pub use self::settings::LogSettings;
+pub use self::sink::verify_files;
 use self::sink::{Console, Files, Queue, Sink};
-use crate::settings::LogSettings;
 
-const SUPERVISOR: &str = "supervisor";
-const SOURCES: [&str; 4] = [SUPERVISOR, "mountd", "execd", "rpcd"];
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]

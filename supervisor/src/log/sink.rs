@@ -12,9 +12,9 @@ use std::time::Instant;
 use anyhow::Context;
 use ipc::log::{Level, Record};
 
-use super::line::{Format, Line};
-use super::{SOURCES, SUPERVISOR};
-use crate::settings::LogSettings;
+use super::line::{Format, Line, SOURCES, SUPERVISOR};
+use super::settings::LogSettings;
+use crate::{capabilities, paths};
 
 const MAX_QUEUED_BYTES: usize = 1 << 20;
 const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
@@ -47,6 +47,9 @@ impl Queue {
         let queue = Self { tasks, backlog: Arc::default() };
         let backlog = queue.backlog.clone();
         std::thread::Builder::new().name("log".into()).spawn(move || {
+            if let Err(error) = capabilities::limit_log_thread() {
+                tracing::warn!("the log's thread keeps its capabilities: {error:#}");
+            }
             for task in queued {
                 match task {
                     Task::Write(line) => backlog.write(&line, &mut sink),
@@ -131,13 +134,25 @@ struct LogFile {
     file: File,
 }
 
+/// Each file's setting, the process whose lines it takes, and its path.
+fn file_paths(
+    settings: &LogSettings,
+) -> impl Iterator<Item = (&'static str, Option<&'static str>, PathBuf)> {
+    let shared = settings.log_file.iter().map(|path| ("LOG_FILE", None, path.clone()));
+    shared.chain(settings.log_dir.iter().flat_map(|directory| {
+        SOURCES.map(|name| ("LOG_DIR", Some(name), directory.join(format!("{name}.log"))))
+    }))
+}
+
+/// Changes nothing.
+pub fn verify_files(settings: &LogSettings) -> anyhow::Result<()> {
+    file_paths(settings).try_for_each(|(setting, _, path)| paths::ensure_file(setting, &path))
+}
+
 impl Files {
     pub fn open(settings: &LogSettings) -> anyhow::Result<Self> {
-        let shared = settings.log_file.iter().map(|path| ("LOG_FILE", None, path.clone()));
-        let separate = settings.log_dir.iter().flat_map(|directory| {
-            SOURCES.map(|name| ("LOG_DIR", Some(name), directory.join(format!("{name}.log"))))
-        });
-        let files = shared.chain(separate).map(|(setting, source, path)| {
+        verify_files(settings)?;
+        let files = file_paths(settings).map(|(setting, source, path)| {
             let file = append(&path).with_context(|| format!("{setting}: cannot open {path:?}"))?;
             Ok(LogFile { source, path, file })
         });
@@ -164,7 +179,7 @@ impl Sink for Files {
 }
 
 fn append(path: &Path) -> io::Result<File> {
-    crate::paths::ensure_no_planted_link(path)?;
+    paths::ensure_no_planted_link(path)?;
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     File::options().append(true).create(true).mode(0o640).open(path)
 }

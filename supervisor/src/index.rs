@@ -1,0 +1,74 @@
+//! Where the sync index is. SQLite makes and removes files beside it, so mountd needs the directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::bail;
+use ipc::config::User;
+use ipc::worker::Role;
+
+use crate::settings::{Index, Settings};
+use crate::state::State;
+use crate::users::{self, Users};
+use crate::{handover, paths};
+
+const SQLITE_SUFFIXES: [&str; 4] = ["", "-wal", "-shm", "-journal"];
+
+pub struct IndexFile {
+    /// With its symlinks resolved.
+    pub path: PathBuf,
+    /// Its directory, unless that is mountd's in the state.
+    pub elsewhere: Option<PathBuf>,
+}
+
+impl IndexFile {
+    pub fn locate(settings: &Settings, state: &State) -> Self {
+        let usual = state.of_mountd();
+        let path = match &settings.computerd_db {
+            Some(Index::File(path)) => paths::resolve(path),
+            Some(Index::Memory) => usual.join("temporary-index.db"),
+            None => usual.join("index.db"),
+        };
+        let elsewhere = path.parent().filter(|directory| *directory != usual).map(Path::to_owned);
+        Self { path, elsewhere }
+    }
+
+    /// Changes nothing. `needed` are paths that others use, whether or not they exist yet.
+    pub fn verify(&self, users: &Users, needed: &[PathBuf]) -> anyhow::Result<()> {
+        let Self { path, elsewhere: Some(directory) } = self else { return Ok(()) };
+        let name = path.file_name().unwrap_or_default();
+        let is_foreign = |entry: &fs::DirEntry| {
+            let found = entry.file_name();
+            found != "lost+found" && !found.as_encoded_bytes().starts_with(name.as_encoded_bytes())
+        };
+        paths::ensure_file("COMPUTERD_DB", path)?;
+        let other = fs::read_dir(directory).into_iter().flatten().flatten().find(is_foreign);
+        let needed =
+            needed.iter().map(|path| paths::resolve(path)).find(|p| p.starts_with(directory));
+        if let Some(other) = other.map(|entry| entry.path()).or(needed) {
+            bail!(
+                "COMPUTERD_DB={path:?}: mountd takes the whole directory, and would take {other:?} too; \
+                 give the index a directory of its own, as in {:?}",
+                directory.join("computerd-index").join(name)
+            );
+        }
+        paths::ensure_directory("COMPUTERD_DB", directory)?;
+        let mountd = users.identity(Role::Mountd).map(|identity| identity.acts_as);
+        if let Some(closed) = users::closed_ancestor(mountd.as_ref(), directory) {
+            bail!(
+                "mountd cannot reach the index; run `chmod o+x {closed:?}`, or change COMPUTERD_DB"
+            );
+        }
+        Ok(())
+    }
+
+    /// Gives its files to `user`, and closes a directory elsewhere to all but `group`.
+    pub fn hand_over(&self, user: &User, group: u32) -> rustix::io::Result<()> {
+        self.elsewhere.iter().try_for_each(|directory| handover::close(directory, group))?;
+        SQLITE_SUFFIXES.into_iter().try_for_each(|suffix| {
+            let mut path = self.path.clone();
+            path.as_mut_os_string().push(suffix);
+            handover::lone_file(&path, user)
+        })
+    }
+}
