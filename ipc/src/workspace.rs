@@ -160,7 +160,7 @@ pub enum ErrorKind {
 }
 
 /// Everything through `(rev, path)`; without a path, through the whole rev.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Cursor {
     pub rev: u64,
     pub path: Option<String>,

@@ -7,6 +7,9 @@ mod objects;
 mod offer;
 mod plan;
 mod push;
+#[cfg(test)]
+#[allow(unused)]
+mod rules;
 mod sessions;
 mod settle;
 mod step;

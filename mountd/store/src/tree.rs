@@ -1,0 +1,276 @@
+//! Access to the real directory that holds the workspace. No path given here can leave it.
+
+use std::ffi::OsStr;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Uid};
+use rustix::io::{Errno, Result};
+
+/// Identifies a file within the tree. On an ordinary filesystem it is the inode number.
+pub type Inode = u64;
+/// A directory and a name in it.
+pub type Name = (Inode, Box<[u8]>);
+
+pub const KEEP_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stat {
+    pub inode: Inode,
+    pub kind: FileType,
+    /// Without the file type.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub links: u32,
+    pub size: u64,
+    pub blocks: u64,
+    pub device: u64,
+    pub atime: Timespec,
+    pub mtime: Timespec,
+    pub ctime: Timespec,
+    pub born: Timespec,
+    pub is_mount: bool,
+}
+
+impl Stat {
+    pub fn is_dir(&self) -> bool {
+        self.kind == FileType::Directory
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.kind == FileType::RegularFile
+    }
+
+    pub fn mtime_ms(&self) -> i64 {
+        self.mtime.tv_sec.saturating_mul(1000).saturating_add(self.mtime.tv_nsec / 1_000_000)
+    }
+}
+
+pub fn now() -> Timespec {
+    rustix::time::clock_gettime(rustix::time::ClockId::Realtime)
+}
+
+pub fn nanoseconds(time: Timespec) -> i64 {
+    time.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec)
+}
+
+pub fn time_from_ms(ms: i64) -> Timespec {
+    Timespec { tv_sec: ms.div_euclid(1000), tv_nsec: ms.rem_euclid(1000) * 1_000_000 }
+}
+
+/// Whether the error means that nothing is at a path, given that symlinks are not followed.
+pub fn is_absent(errno: Errno) -> bool {
+    matches!(errno, Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+}
+
+/// Turns "nothing there" into `None`.
+pub fn present<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(errno) if is_absent(errno) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// An open file or directory.
+#[derive(Debug)]
+pub struct Handle {
+    fd: OwnedFd,
+    /// The device of the root that this was opened beneath.
+    home: u64,
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Handle {
+    pub fn root(fd: OwnedFd) -> Result<Self> {
+        Ok(Self { home: fs::fstat(&fd)?.st_dev, fd })
+    }
+
+    /// Wraps a descriptor of the same tree.
+    pub fn adopt(&self, fd: OwnedFd) -> Self {
+        Self { fd, home: self.home }
+    }
+
+    /// Opens `path` beneath this directory, without following a symlink or crossing a mount.
+    pub fn open(&self, path: impl AsRef<[u8]>, flags: OFlags) -> Result<Self> {
+        self.create(path, flags, 0)
+    }
+
+    pub fn create(&self, path: impl AsRef<[u8]>, flags: OFlags, mode: u32) -> Result<Self> {
+        let path = if path.as_ref().is_empty() { b"." } else { path.as_ref() };
+        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+        let fd = fs::openat2(self, path, flags, Mode::from_raw_mode(mode), resolve)?;
+        Ok(self.adopt(fd))
+    }
+
+    pub fn open_dir(&self, path: impl AsRef<[u8]>) -> Result<Self> {
+        self.open(path, OFlags::PATH | OFlags::DIRECTORY)
+    }
+
+    /// Opens a regular file for reading. Anything else at `path` counts as absent.
+    pub fn open_file(&self, path: impl AsRef<[u8]>) -> Result<(Self, Stat)> {
+        // NONBLOCK, because a FIFO may have taken the file's place.
+        let file = match self.open(&path, OFlags::RDONLY | OFlags::NONBLOCK) {
+            Err(Errno::ACCESS) => self.open(&path, OFlags::PATH)?.reopen(OFlags::RDONLY)?,
+            Err(Errno::NXIO) => return Err(Errno::NOENT),
+            other => other?,
+        };
+        let stat = file.stat()?;
+        if stat.is_file() { Ok((file, stat)) } else { Err(Errno::NOENT) }
+    }
+
+    /// Opens the same file again, even if it has no name left.
+    pub fn reopen(&self, flags: OFlags) -> Result<Self> {
+        let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        let fd = self.insisting(|| fs::open(self.magic_link(), flags, Mode::empty()))?;
+        Ok(self.adopt(fd))
+    }
+
+    /// Runs `action`, and if this node's own mode is in its way, again with that mode lifted.
+    /// Only a daemon started without root needs this, and it then owns the files.
+    pub fn insisting<T>(&self, mut action: impl FnMut() -> Result<T>) -> Result<T> {
+        match action() {
+            Err(Errno::ACCESS) => {}
+            other => return other,
+        }
+        let stat = self.stat()?;
+        let lifted = stat.mode | if stat.is_dir() { 0o700 } else { 0o600 };
+        if lifted == stat.mode || self.set_mode(lifted).is_err() {
+            return Err(Errno::ACCESS);
+        }
+        let result = action();
+        self.set_mode(stat.mode)?;
+        result
+    }
+
+    /// A path to this very node, for the calls that do not take an `O_PATH` descriptor.
+    pub fn magic_link(&self) -> String {
+        format!("/proc/self/fd/{}", self.fd.as_raw_fd())
+    }
+
+    pub fn stat(&self) -> Result<Stat> {
+        self.stat_child("")
+    }
+
+    /// `name` is one segment.
+    pub fn stat_child(&self, name: impl AsRef<[u8]>) -> Result<Stat> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        let mask = fs::StatxFlags::BASIC_STATS | fs::StatxFlags::BTIME;
+        let raw = fs::statx(self, name.as_ref(), flags, mask)?;
+        let time = |time: fs::StatxTimestamp| Timespec {
+            tv_sec: time.tv_sec,
+            tv_nsec: time.tv_nsec.into(),
+        };
+        // Overlay layers and subvolumes number their inodes apart.
+        let layer = fs::makedev(raw.stx_dev_major, raw.stx_dev_minor) ^ self.home;
+        Ok(Stat {
+            inode: raw.stx_ino ^ (layer.wrapping_mul(0x9e37_79b9_7f4a_7c15) & (0x3f_ffff << 40)),
+            kind: FileType::from_raw_mode(raw.stx_mode.into()),
+            mode: u32::from(raw.stx_mode) & 0o7777,
+            uid: raw.stx_uid,
+            gid: raw.stx_gid,
+            links: raw.stx_nlink,
+            size: raw.stx_size,
+            blocks: raw.stx_blocks,
+            device: fs::makedev(raw.stx_rdev_major, raw.stx_rdev_minor),
+            atime: time(raw.stx_atime),
+            mtime: time(raw.stx_mtime),
+            ctime: time(raw.stx_ctime),
+            born: time(raw.stx_btime),
+            is_mount: raw.stx_attributes.contains(fs::StatxAttributes::MOUNT_ROOT),
+        })
+    }
+
+    /// The names in this directory, without `.` and `..`, in no order.
+    pub fn list(&self) -> Result<Vec<Box<[u8]>>> {
+        let listing = match self.open("", OFlags::RDONLY | OFlags::DIRECTORY) {
+            Err(Errno::ACCESS) => self.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?,
+            other => other?,
+        };
+        let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
+        let mut entries = fs::RawDir::new(&listing, &mut buffer);
+        let mut names = Vec::new();
+        while let Some(entry) = entries.next() {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if !matches!(name, b"." | b"..") {
+                names.push(name.into());
+            }
+        }
+        Ok(names)
+    }
+
+    /// With an empty `name`, reads the symlink that this handle is.
+    pub fn read_link(&self, name: impl AsRef<[u8]>) -> Result<Vec<u8>> {
+        Ok(fs::readlinkat(self, name.as_ref(), Vec::new())?.into_bytes())
+    }
+
+    pub fn set_mode(&self, mode: u32) -> Result<()> {
+        let mode = Mode::from_raw_mode(mode);
+        match fs::fchmod(self, mode) {
+            Err(Errno::BADF) => fs::chmod(self.magic_link(), mode),
+            other => other,
+        }
+    }
+
+    pub fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+        fs::chownat(self, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)
+    }
+
+    pub fn set_times(&self, atime: Timespec, mtime: Timespec) -> Result<()> {
+        let times = fs::Timestamps { last_access: atime, last_modification: mtime };
+        fs::utimensat(self, "", &times, AtFlags::EMPTY_PATH)
+    }
+
+    /// Fills `buffer` unless the file ends first, and returns how much was read.
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match rustix::io::pread(self, &mut buffer[filled..], offset + filled as u64)? {
+                0 => break,
+                read => filled += read,
+            }
+        }
+        Ok(filled)
+    }
+
+    pub fn write_all_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        let mut written = 0;
+        while written < bytes.len() {
+            written += rustix::io::pwrite(self, &bytes[written..], offset + written as u64)?;
+        }
+        Ok(())
+    }
+
+    pub fn remove_child(&self, name: &[u8], is_dir: bool) -> Result<()> {
+        let flags = if is_dir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        self.insisting(|| fs::unlinkat(self, name, flags))
+    }
+
+    /// Gives `file` the name `name` in this directory.
+    pub fn link_child(&self, name: &[u8], file: &Handle) -> Result<()> {
+        self.insisting(|| {
+            fs::linkat(fs::CWD, file.magic_link(), self, name, AtFlags::SYMLINK_FOLLOW)
+        })
+    }
+
+    /// Makes the directory's entries, or the file, survive a power loss.
+    pub fn sync(&self) -> Result<()> {
+        match fs::fsync(self) {
+            Err(Errno::BADF) => fs::fsync(self.reopen(OFlags::RDONLY)?),
+            other => other,
+        }
+    }
+}
+
+/// For log lines: quoted, with control characters and stray bytes escaped.
+pub fn printable(path: &[u8]) -> &OsStr {
+    OsStr::from_bytes(path)
+}
