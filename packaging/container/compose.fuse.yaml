@@ -15,6 +15,8 @@ services:
     cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETPCAP, SETUID, SYS_ADMIN, SYS_NICE]
     # Docker's AppArmor profile forbids every mount.
     security_opt: ["no-new-privileges:true", "apparmor:unconfined"]
+    # STOP_GRACE_MS, and 15 s for the daemon's own stop.
+    stop_grace_period: 20s
     restart: unless-stopped
 
 volumes:

@@ -15,6 +15,8 @@ services:
     tmpfs: ["/tmp:exec,mode=1777"]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+    # STOP_GRACE_MS, and 15 s for the daemon's own stop.
+    stop_grace_period: 20s
     restart: unless-stopped
 
 volumes:

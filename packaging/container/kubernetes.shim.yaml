@@ -7,6 +7,8 @@ metadata:
 spec:
   automountServiceAccountToken: false
   enableServiceLinks: false
+  # STOP_GRACE_MS, and 15 s for the daemon's own stop.
+  terminationGracePeriodSeconds: 20
   containers:
     - name: computerd
       image: computerd:latest

@@ -113,6 +113,7 @@ pub fn of_commands(
         }
     }
     withheld.retain(|(name, _)| !given.contains_key(OsStr::new(name)));
+    withheld.sort_unstable();
     chosen.extend(given);
     Environment {
         variables: chosen.into_iter().collect(),

@@ -7,6 +7,8 @@ mod backoff;
 mod capabilities;
 mod cgroup;
 pub mod check;
+#[cfg(test)]
+mod compromise;
 mod core_sharing;
 mod crew;
 mod daemon;

@@ -60,7 +60,7 @@ impl Spec {
     }
 }
 
-fn confinement(role: Role, users: &Users) -> Confinement {
+pub fn confinement(role: Role, users: &Users) -> Confinement {
     let own: &[&str] = match role {
         Role::Mountd => &["/proc/self"],
         Role::Execd => &[],
