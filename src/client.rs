@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
 use clap::Args;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Bytes;
 use hyper::http::request::Builder;
 use hyper::{Method, Uri};
 use rpcd::api::Problem;
@@ -13,6 +14,10 @@ use rpcd::dial::{self, Answer, Body, Socket};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use supervisor::settings;
+
+/// The daemon is in a sandbox, so what it sends is bounded here. This is a listing of a million files.
+const MAX_JSON_BYTES: usize = 256 << 20;
+const MAX_REFUSAL_BYTES: usize = 1 << 20;
 
 #[derive(Args)]
 #[command(about = None, long_about = None, next_help_heading = "Finding the daemon")]
@@ -102,7 +107,7 @@ impl Client {
             let advice = "set RPC_CLIENT_SECRET or RPC_CLIENT_SECRET_FILE";
             return anyhow!("the daemon at {} {fault}; {advice}", self.base);
         }
-        let body = answer.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let body = read_body(answer, MAX_REFUSAL_BYTES).await.unwrap_or_default();
         serde_json::from_slice::<Problem>(&body).map(Into::into).unwrap_or_else(|_| {
             anyhow!(
                 "{} answered {status}: {:.300}",
@@ -114,8 +119,18 @@ impl Client {
 }
 
 pub async fn read_json<T: DeserializeOwned>(answer: Answer) -> anyhow::Result<T> {
-    let body = answer.collect().await.context("the daemon's answer was cut short")?.to_bytes();
+    let body = read_body(answer, MAX_JSON_BYTES).await?;
     serde_json::from_slice(&body).context("cannot read the daemon's answer")
+}
+
+async fn read_body(answer: Answer, most: usize) -> anyhow::Result<Bytes> {
+    match Limited::new(answer.into_body(), most).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => {
+            Err(anyhow!("the daemon's answer is over {} MiB", most >> 20))
+        }
+        Err(error) => Err(anyhow!(error).context("the daemon's answer was cut short")),
+    }
 }
 
 /// Text from the daemon, safe to show on one line of a terminal.

@@ -48,6 +48,7 @@ test("a bad body is refused with its first fault", async (t) => {
     [{ base, health: "/a\r\nb" }, "'health' must be an absolute path such as /health\n"],
     [{ base, api: "//api" }, "'api' must be an absolute path such as /api\n"],
     [{ base, api: undefined }, "'api' must be an absolute path such as /api\n"],
+    [{ base, healthTimeoutMs: "soon" }, "'healthTimeoutMs' must be a number\n"],
   ]) {
     assert.deepEqual(await post(daemon, body), [400, text], JSON.stringify(body));
   }
@@ -65,7 +66,7 @@ test("it probes without the secret until the host is healthy, then dials with it
   });
   const dialled = host.dialled();
   const ws = `${host.base.replace("http", "ws")}/prefix/api`;
-  assert.deepEqual(await post(daemon, { base: `${host.base}/prefix//`, healthTimeoutMs: "soon" }), [
+  assert.deepEqual(await post(daemon, { base: `${host.base}/prefix//`, healthTimeoutMs: 0 }), [
     200,
     `${JSON.stringify({ ok: true, ws })}\n`,
   ]);
@@ -113,7 +114,7 @@ test("a dial that is stuck or refused ends, is logged, and blocks no other", asy
     return { ended: once((await within("the upgrade", upgrade))[1], "end") };
   };
   await within("the dial to time out", (await dialStuck()).ended);
-  await daemon.waitForLog(/cannot dial ws:.*upgrade was not answered in time/);
+  await daemon.waitForLog(/cannot dial.*ws:.*upgrade was not answered in time/);
 
   const { ended } = await dialStuck();
   assert.equal((await (await dialBack(daemon, await startHost(t))).exec("true")).code, 0);
@@ -121,7 +122,7 @@ test("a dial that is stuck or refused ends, is logged, and blocks no other", asy
 
   const refusing = await startHost(t, { upgrade: (_, socket) => socket.end("HTTP/1.1 403 No\r\n\r\n") });
   assert.equal((await post(daemon, { base: refusing.base, api: "/api?token=hush" }))[0], 200);
-  await daemon.waitForLog(/cannot dial ws:.*answered with 403/);
+  await daemon.waitForLog(/cannot dial.*ws:.*answered with 403/);
   assert.doesNotMatch(daemon.log, /hush/);
 });
 

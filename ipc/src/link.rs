@@ -57,8 +57,11 @@ impl AsyncDialer {
     pub async fn call<T: Serialize>(&self, request: &T) -> io::Result<AsyncChannel> {
         let channel = self.0.async_io(Interest::WRITABLE, || open(self.0.as_fd())).await?;
         let channel = channel.into_async()?;
-        channel.send(request).await?;
-        Ok(channel)
+        match channel.send(request).await {
+            // A refusal can come before the request is read. The next `recv` gives it, or the end.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
+            _ => Ok(channel),
+        }
     }
 }
 

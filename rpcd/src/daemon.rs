@@ -1,6 +1,7 @@
 //! What all connections share.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ipc::config::RpcdConfig;
@@ -8,14 +9,16 @@ use ipc::control::Status;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, oneshot};
 
+use crate::bounds::Bounds;
 use crate::jobs::Jobs;
 use crate::rpc::Roster;
-use crate::workspace::Workspace;
+use crate::workspace::Mountd;
 
 pub struct Daemon {
     pub config: RpcdConfig,
     pub port: u16,
-    pub workspace: Workspace,
+    pub bounds: Bounds,
+    pub mountd: Arc<Mountd>,
     pub jobs: Jobs,
     pub status: Mutex<Status>,
     pub fresh_index: OnceCell<bool>,
@@ -27,8 +30,10 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn new(config: RpcdConfig, port: u16) -> io::Result<Self> {
+        let bounds = Bounds::of_this_process()?;
         Ok(Self {
-            workspace: Workspace::new(config.mountd.clone())?,
+            bounds,
+            mountd: Arc::new(Mountd::new(config.mountd.clone(), bounds)?),
             jobs: Jobs::new(config.execd.clone())?,
             config,
             port,
@@ -45,6 +50,7 @@ impl Daemon {
 pub struct Counters {
     pub requests: Counter,
     pub refused_requests: Counter,
+    pub failed_requests: Counter,
     pub evicted_connections: Counter,
     pub sessions_opened: Counter,
     pub sessions_closed: Counter,

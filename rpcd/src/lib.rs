@@ -3,16 +3,19 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+mod bounds;
 mod caller;
 pub mod capnweb;
 mod daemon;
 pub mod daemond;
 mod http;
 mod jobs;
+mod lane;
 mod root;
 mod rpc;
 mod server;
 mod shell;
+mod stop;
 pub mod sync;
 mod workspace;
 
@@ -66,7 +69,10 @@ async fn obey(control: Channel, mut on_status: impl FnMut(Status)) -> anyhow::Re
         match control.recv().await.context("lost the supervisor")? {
             Order::Ping => control.send(&Report::Pong).await?,
             Order::Status(status) => on_status(status),
-            Order::Stop => return Ok(()),
+            Order::Stop => {
+                stop::announce().await;
+                return Ok(());
+            }
         }
     }
 }

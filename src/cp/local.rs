@@ -14,7 +14,7 @@ use rustix::fs::{
 };
 
 use super::remote::Remote;
-use super::{Place, Plan, Side, Step, join};
+use super::{Landing, Plan, Side, Step, join};
 use crate::client::printable;
 use crate::signals::{Signal, Signals};
 
@@ -52,14 +52,14 @@ impl Side for Local {
         Ok(listing)
     }
 
-    fn follow(&self, path: &str, _: &FileInfo) -> anyhow::Result<Place> {
+    fn follow(&self, path: &str, _: &FileInfo) -> anyhow::Result<Landing> {
         let target = fs::metadata(path).with_context(|| format!("cannot follow {path}"))?;
         // A link such as /dev/stdout means an open file, whatever name that has.
         let by_name = openat2(CWD, path, OFlags::PATH, Mode::empty(), ResolveFlags::NO_MAGICLINKS);
         if !target.is_file() || by_name.is_err() {
-            return Ok(Place::Stream);
+            return Ok(Landing::Stream);
         }
-        utf8(fs::canonicalize(path)?.into()).map(Place::Path)
+        utf8(fs::canonicalize(path)?.into()).map(Landing::Path)
     }
 }
 
@@ -73,7 +73,7 @@ fn describe(path: &str, name: String, metadata: &Metadata) -> anyhow::Result<Fil
     let mode = format!("{:o}", metadata.mode() & 0o1777);
     let mtime_ms =
         metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
-    Ok(FileInfo { name, kind, mode, size: metadata.len(), mtime_ms, target })
+    Ok(FileInfo { name, kind, mode, size: metadata.len(), mtime_ms, target, etag: String::new() })
 }
 
 fn utf8(name: std::ffi::OsString) -> anyhow::Result<String> {

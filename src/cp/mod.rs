@@ -37,10 +37,10 @@ trait Side {
     async fn stat(&self, path: &str) -> anyhow::Result<Option<FileInfo>>;
     async fn list(&self, path: &str) -> anyhow::Result<Listing>;
     /// Where a file goes when the user names a symlink or a special file as its destination.
-    fn follow(&self, path: &str, found: &FileInfo) -> anyhow::Result<Place>;
+    fn follow(&self, path: &str, found: &FileInfo) -> anyhow::Result<Landing>;
 }
 
-enum Place {
+enum Landing {
     /// A copy takes the place of what is there.
     Path(String),
     /// The bytes are written to what is there, such as a pipe.
@@ -56,7 +56,7 @@ struct Step {
 /// Parents come before their children.
 struct Plan {
     steps: Vec<Step>,
-    /// The one step is a [`Place::Stream`].
+    /// The one step is a [`Landing::Stream`].
     is_stream: bool,
     /// Something was left out that `cp -a` would have copied.
     is_partial: bool,
@@ -118,11 +118,11 @@ async fn plan(
         if !into && let Some(found) = destination.stat(&top.to).await? {
             let is_replaced = found.kind == FileKind::Symlink && top.info.kind == FileKind::Symlink;
             if matches!(found.kind, FileKind::Symlink | FileKind::Other) && !is_replaced {
-                let place = destination.follow(&top.to, &found)?;
+                let landing = destination.follow(&top.to, &found)?;
                 ensure!(top.info.kind == FileKind::File, "{to} is not a directory");
-                match place {
-                    Place::Path(path) => top.to = path,
-                    Place::Stream => plan.is_stream = true,
+                match landing {
+                    Landing::Path(path) => top.to = path,
+                    Landing::Stream => plan.is_stream = true,
                 }
             }
         }

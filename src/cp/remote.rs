@@ -3,14 +3,15 @@
 use std::fs::File;
 use std::io;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use hyper::Method;
+use hyper::header::CONTENT_TYPE;
 use indicatif::ProgressBar;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rpcd::api::{Code, FileInfo, FileKind, Listing, Problem};
 use rpcd::dial::{Answer, Body};
 
-use super::{Place, Plan, Side, Step};
+use super::{Landing, Plan, Side, Step};
 use crate::client::{Client, printable, read_json};
 
 const PIECE_BYTES: usize = 512 << 10;
@@ -35,7 +36,7 @@ impl Side for Remote {
         self.0.get(&url(path)).await
     }
 
-    fn follow(&self, path: &str, found: &FileInfo) -> anyhow::Result<Place> {
+    fn follow(&self, path: &str, found: &FileInfo) -> anyhow::Result<Landing> {
         match &found.target {
             Some(target) => {
                 bail!("{path} is a symlink to {}; name that instead", printable(target))
@@ -62,7 +63,11 @@ impl Remote {
     }
 
     pub async fn read(&self, path: &str) -> anyhow::Result<Answer> {
-        self.0.send(Method::GET, &url(path), Body::empty()).await
+        let answer = self.0.send(Method::GET, &url(path), Body::empty()).await?;
+        // The listing would otherwise be stored as the file.
+        let kind = answer.headers().get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
+        ensure!(!kind.starts_with(b"application/json"), "it became a directory during the copy");
+        Ok(answer)
     }
 
     /// Children first: that makes their parents, whose own modes and times then stay as set.

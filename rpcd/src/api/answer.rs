@@ -1,18 +1,26 @@
 //! What several kinds of answer share.
 
-use axum::response::Response;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, stream};
 
-use super::problem::Result;
+use super::problem::{Code, Problem, Result};
+use crate::stop::{self, Stop};
 
-/// Server-sent events. An error is the last of them, named `error`.
-pub fn event_stream<E>(events: E) -> Response
-where
-    E: futures_util::Stream<Item = Result<axum::response::sse::Event>> + Send + 'static,
-{
-    use axum::response::IntoResponse;
-    use axum::response::sse::{Event, KeepAlive, Sse};
-    let events = futures_util::StreamExt::map(events, |event| {
-        event.or_else(|problem| Event::default().event("error").json_data(problem))
+/// Server-sent events. An error, or the daemon's stop, is the last of them, named `error`.
+pub fn event_stream(events: impl Stream<Item = Result<Event>> + Send + 'static) -> Response {
+    let start = Some((Box::pin(events), Stop::watch()));
+    let events = stream::unfold(start, |state| async move {
+        let (mut events, mut stop) = state?;
+        let event = tokio::select! {
+            biased;
+            () = stop.begun() => Err(Problem::new(Code::Stopping, stop::REASON)),
+            event = events.next() => event?,
+        };
+        Some(match event {
+            Ok(event) => (Ok(event), Some((events, stop))),
+            Err(problem) => (Event::default().event("error").json_data(problem), None),
+        })
     });
     Sse::new(events).keep_alive(KeepAlive::default()).into_response()
 }

@@ -1,18 +1,24 @@
 //! A stream of the paths that change.
 
+use std::sync::Arc;
+
 use axum::extract::{Query, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::response::sse::Event;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ipc::call::Calling;
-use ipc::workspace::{Changes, Reply, Watch};
+use ipc::workspace::{Changes, Watch};
 use serde::Deserialize;
 use serde_json::json;
 use utoipa::IntoParams;
 
-use super::{Checked, FileKind, Result, SentEvent, Shared, event_stream, resume_after};
-use crate::workspace::{Attempts, Workspace};
+use super::answer::{SentEvent, event_stream};
+use super::file_types::FileKind;
+use super::problem::{Code, Problem, Result};
+use super::request::{Checked, Shared, resume_after};
+use crate::lane::Ticket;
+use crate::workspace::{Attempts, Mountd};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -27,7 +33,8 @@ pub struct ChangesQuery {
 ///
 /// Server-sent events named `changes`, with `{"cursor":n,"paths":[{"path":…,"kind":…}]}`. `kind` is
 /// null for a deleted path. The first event comes at once and may have no paths. An event's id is
-/// its cursor, and `Last-Event-ID` takes the place of `after`.
+/// its cursor, and `Last-Event-ID` takes the place of `after`. An `error` event with a `Problem`
+/// says why the stream ends.
 #[utoipa::path(get, path = "/api/changes", params(ChangesQuery), responses(
     (status = 200, description = "For as long as the client listens", body = SentEvent, content_type = "text/event-stream"),
 ))]
@@ -37,8 +44,13 @@ pub async fn changes(
     headers: HeaderMap,
 ) -> Result<Response> {
     let after = resume_after(&headers, query.after)?;
-    let (first, channel) = daemon.workspace.open(Watch { after }).await?;
-    let watch = Watcher { workspace: daemon.workspace.clone(), channel, cursor: first.cursor };
+    let ticket = daemon.mountd.watches.try_enter(1).ok_or_else(|| {
+        let most = daemon.bounds.watch_calls;
+        Problem::new(Code::Busy, format_args!("{most} clients are following changes already"))
+    })?;
+    let (first, calling) = open(&daemon.mountd, after).await?;
+    let watch =
+        Watcher { mountd: daemon.mountd.clone(), calling, cursor: first.cursor, _ticket: ticket };
     let later =
         stream::try_unfold(
             watch,
@@ -47,21 +59,32 @@ pub async fn changes(
     Ok(event_stream(stream::iter([Ok(first)]).chain(later).map_ok(event)))
 }
 
+async fn open(mountd: &Mountd, after: Option<u64>) -> Result<(Changes, Calling<Watch>)> {
+    let (first, calling) = mountd.open(Watch { after }).await?;
+    match after {
+        Some(after) if after > first.cursor => {
+            let cause = format!("cursor {after} is not from this index; start again with after=0");
+            Err(Problem::new(Code::CursorGone, cause))
+        }
+        _ => Ok((first, calling)),
+    }
+}
+
 struct Watcher {
-    workspace: Workspace,
-    channel: Calling<Watch>,
+    mountd: Arc<Mountd>,
+    calling: Calling<Watch>,
     cursor: u64,
+    _ticket: Ticket,
 }
 
 impl Watcher {
-    async fn next(&mut self) -> Reply<Changes> {
-        let changes = match self.channel.item().await {
+    async fn next(&mut self) -> Result<Changes> {
+        let changes = match self.calling.item().await {
             Ok(changes) => changes?,
             Err(error) => {
                 Attempts::default().again_after(error)?;
-                let again = Watch { after: Some(self.cursor) };
-                let (changes, channel) = self.workspace.open(again).await?;
-                self.channel = channel;
+                let (changes, calling) = open(&self.mountd, Some(self.cursor)).await?;
+                self.calling = calling;
                 changes
             }
         };

@@ -6,10 +6,10 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::attach::{self, Control, Notice};
-use super::files::{self, FileKind};
+use super::file_types::FileKind;
 use super::job_types::{Follow, Stream};
 use super::problem::Problem;
-use super::{changes, jobs, output};
+use super::{changes, files, jobs, output};
 
 #[derive(OpenApi)]
 #[openapi(

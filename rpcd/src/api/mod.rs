@@ -3,46 +3,57 @@
 mod answer;
 mod attach;
 mod changes;
+mod conditions;
 mod document;
+mod download;
+mod file_types;
 mod files;
 mod job_types;
 mod jobs;
 mod output;
 mod problem;
 mod request;
+mod upload;
 
 use std::sync::Arc;
 
 pub use attach::{Control, Notice, OutputFrame};
 use axum::Router;
+use axum::middleware::map_request;
 use axum::routing::{get, post, put};
-pub use files::{FileInfo, FileKind, Listing};
+pub use file_types::{FileInfo, FileKind, Listing};
 pub use job_types::*;
 pub use jobs::job_path;
 pub use problem::{Code, Problem};
 
 use self::answer::{Binary, INERT_BYTES, SentEvent, event_stream};
 use self::problem::Result;
-use self::request::{Checked, Shared, drain, parse_json, read_json, resume_after};
+pub(crate) use self::request::drain;
+use self::request::{Checked, Shared, parse_json, read_json, resume_after};
 use crate::daemon::Daemon;
 
 pub(crate) fn router() -> Router<Arc<Daemon>> {
     let file = || get(files::read).put(files::write).delete(files::remove);
-    Router::new()
-        .route("/api/openapi.json", get(document::openapi))
+    // These have no parameters. The others refuse those that they do not know.
+    let plain = Router::new()
         .route("/api/exec", get(attach::exec))
-        .route("/api/jobs", get(jobs::list).post(jobs::start))
+        .route("/api/jobs", get(jobs::list))
         .route("/api/jobs/{id}", get(jobs::inspect).delete(jobs::dispose))
-        .route("/api/jobs/{id}/attach", get(attach::attach))
-        .route("/api/jobs/{id}/events", get(output::events))
-        .route("/api/jobs/{id}/output", get(output::output))
         .route("/api/jobs/{id}/signal", post(jobs::signal))
         .route("/api/jobs/{id}/stdin", post(jobs::write_stdin).delete(jobs::close_stdin))
         .route("/api/jobs/{id}/terminal", put(jobs::resize))
+        .route_layer(map_request(request::refuse_query));
+    plain
+        .route("/api/openapi.json", get(document::openapi))
+        .route("/api/jobs", post(jobs::start))
+        .route("/api/jobs/{id}/attach", get(attach::attach))
+        .route("/api/jobs/{id}/events", get(output::events))
+        .route("/api/jobs/{id}/output", get(output::output))
         .route("/api/files", file())
         .route("/api/files/", file())
         .route("/api/files/{*path}", file())
         .route("/api/changes", get(changes::changes))
+        .route_layer(map_request(request::refuse_wrapped_body))
         .method_not_allowed_fallback(async || {
             Problem::new(Code::MethodNotAllowed, "method not allowed")
         })

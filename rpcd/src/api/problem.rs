@@ -9,6 +9,9 @@ use ipc::{jobs, workspace};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::http::Cause;
+use crate::lane::Stalled;
+
 pub type Result<T> = std::result::Result<T, Problem>;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
@@ -28,6 +31,7 @@ pub enum Code {
     Forbidden,
     NotFound,
     MethodNotAllowed,
+    Timeout,
     Conflict,
     JobRunning,
     JobEnded,
@@ -36,9 +40,12 @@ pub enum Code {
     NoTerminal,
     LimitUnenforceable,
     OutputGone,
+    CursorGone,
     PreconditionFailed,
+    UnsupportedMediaType,
     RangeNotSatisfiable,
     Busy,
+    Stopping,
     NoSpace,
     Internal,
 }
@@ -58,9 +65,11 @@ impl Code {
             | Self::StdinClosed
             | Self::NoTerminal
             | Self::LimitUnenforceable => StatusCode::CONFLICT,
-            Self::OutputGone => StatusCode::GONE,
+            Self::OutputGone | Self::CursorGone => StatusCode::GONE,
             Self::PreconditionFailed => StatusCode::PRECONDITION_FAILED,
-            Self::Busy => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Timeout => StatusCode::REQUEST_TIMEOUT,
+            Self::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            Self::Busy | Self::Stopping => StatusCode::SERVICE_UNAVAILABLE,
             Self::RangeNotSatisfiable => StatusCode::RANGE_NOT_SATISFIABLE,
             Self::NoSpace => StatusCode::INSUFFICIENT_STORAGE,
             Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
@@ -80,7 +89,13 @@ impl Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        (self.code.status(), Json(self)).into_response()
+        Cause::attach(&self.message, (self.code.status(), Json(&self)))
+    }
+}
+
+impl From<Stalled> for Problem {
+    fn from(stalled: Stalled) -> Self {
+        Self::new(Code::Timeout, stalled)
     }
 }
 

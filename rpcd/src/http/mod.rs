@@ -4,12 +4,32 @@ pub mod dial;
 pub mod socket;
 pub mod upgrade;
 
+use axum::Extension;
 use axum::http::header::{ALLOW, AsHeaderName, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
+use tokio_util::sync::CancellationToken;
 
 /// The silence after which TCP checks on a peer, and the time between checks.
 pub const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(15);
+
+/// On a request: cancelling it closes the connection.
+#[derive(Clone, Default)]
+pub struct Hangup(pub CancellationToken);
+
+/// On an answer: why the request was refused or failed, for the log. It holds no secret.
+#[derive(Clone)]
+pub struct Cause(String);
+
+impl Cause {
+    pub fn attach(cause: impl std::fmt::Display, answer: impl IntoResponse) -> Response {
+        (Extension(Self(format!("{:.500}", cause.to_string()))), answer).into_response()
+    }
+
+    pub fn of(answer: &Response) -> Option<&str> {
+        answer.extensions().get::<Self>().map(|cause| &*cause.0)
+    }
+}
 
 pub fn text(status: StatusCode, line: impl std::fmt::Display) -> Response {
     (status, format!("{line}\n")).into_response()

@@ -5,7 +5,7 @@ mod peer;
 mod roster;
 mod socket;
 
-pub use peer::{Method, Peer, Root, Writer};
+pub use peer::{Method, Peer, Reader, Root, Writer};
 pub use roster::Roster;
 pub use socket::serve;
 

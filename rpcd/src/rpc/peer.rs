@@ -144,10 +144,14 @@ impl Peer {
                     .retain(|_, call| call.try_recv() == Err(TryRecvError::Empty));
             }
             peer.daemon().counters.calls.add(1);
-            if let Err(error) = &outcome {
-                peer.daemon().counters.failed_calls.add(1);
-                tracing::debug!(caller = %peer.caller(), error = error.message, "call rejected");
-            }
+            peer.daemon().counters.failed_calls.add(outcome.is_err().into());
+            tracing::debug!(
+                caller = %peer.caller(),
+                method = format!("{:.100}", call.path.join(".")),
+                // Its message may quote an argument.
+                error = outcome.as_ref().err().map(|error| error.code.unwrap_or(error.name)),
+                "call"
+            );
             peer.session().finish(call.id, outcome.map_err(defuse));
         });
     }
@@ -168,7 +172,7 @@ impl Drop for PeerState {
         if let Some(&session) = self.sync_id.get() {
             let daemon = self.daemon.clone();
             tokio::spawn(async move {
-                daemon.workspace.ask(EndSession { session }).await.ok();
+                daemon.mountd.ask(EndSession { session }).await.ok();
                 daemon.roster.leave(session);
             });
         }

@@ -4,8 +4,10 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use futures_util::{SinkExt, StreamExt};
+use tokio_tungstenite::tungstenite::error::ProtocolError;
 use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Data, OpCode};
 use tokio_tungstenite::tungstenite::{Error, Message};
@@ -15,6 +17,7 @@ use crate::caller::Caller;
 use crate::capnweb::{Fatal, MAX_MESSAGE_BYTES, Session};
 use crate::daemon::Daemon;
 use crate::http::socket::{Socket, close};
+use crate::stop::{self, Stop};
 
 /// How much is read before calls and streams get to run.
 const TURN_BYTES: usize = 64 << 10;
@@ -23,6 +26,7 @@ const ABORTED: CloseCode = CloseCode::Iana(3000);
 enum Ending {
     Closed,
     Replaced,
+    Stopping,
     Silent,
     Broken(Error),
     Fatal(Fatal),
@@ -36,11 +40,15 @@ pub async fn serve(
     mut socket: Socket,
     replaced: impl Future,
 ) {
-    let peer = Peer::new(daemon.clone(), root, caller);
+    let peer = Peer::new(daemon.clone(), root, caller.clone());
     daemon.counters.sessions_opened.add(1);
+    let (session, opened) = (daemon.counters.sessions_opened.get(), Instant::now());
+    tracing::info!(session, %caller, "session opened");
+    let mut stop = Stop::watch();
     let ending = tokio::select! {
         biased;
         _ = replaced => Ending::Replaced,
+        () = stop.begun() => Ending::Stopping,
         () = peer.presence().lost() => Ending::Silent,
         ending = poll_fn(|context| exchange(&peer, &mut socket, context)) => ending,
     };
@@ -48,10 +56,14 @@ pub async fn serve(
     drop(peer);
     daemon.counters.sessions_closed.add(1);
     let (code, reason, last) = match ending {
-        Ending::Closed | Ending::Fatal(Fatal::Aborted(_)) => {
-            (CloseCode::Normal, String::new(), None)
-        }
+        // Hosts often leave without a closing handshake.
+        Ending::Closed
+        | Ending::Fatal(Fatal::Aborted(_))
+        | Ending::Broken(
+            Error::Io(_) | Error::Protocol(ProtocolError::ResetWithoutClosingHandshake),
+        ) => (CloseCode::Normal, "the peer left".to_owned(), None),
         Ending::Replaced => (CloseCode::Normal, "replaced by new /connect".to_owned(), None),
+        Ending::Stopping => (CloseCode::Away, stop::REASON.to_owned(), None),
         Ending::Silent => (CloseCode::Away, "no answer to a ping".to_owned(), None),
         Ending::Fatal(fatal) => (ABORTED, fatal.to_string(), Some(Session::abort_message(&fatal))),
         Ending::Broken(Error::Capacity(_)) => {
@@ -60,10 +72,12 @@ pub async fn serve(
         Ending::Broken(error @ Error::Utf8(_)) => (CloseCode::Invalid, error.to_string(), None),
         Ending::Broken(error) => (CloseCode::Protocol, error.to_string(), None),
     };
+    let (reason, wall_ms) = (format!("{reason:.300}"), opened.elapsed().as_millis() as u64);
     match code {
-        // Hosts often leave without a closing handshake.
-        CloseCode::Normal | CloseCode::Protocol => tracing::debug!("a session ended: {reason:?}"),
-        _ => tracing::warn!("ended a session: {:?}", format!("{reason:.300}")),
+        CloseCode::Normal | CloseCode::Away => {
+            tracing::info!(session, %caller, reason, wall_ms, "session closed");
+        }
+        _ => tracing::warn!(session, %caller, reason, wall_ms, "session closed"),
     }
     close(socket, last.map(text), code, &reason).await;
 }

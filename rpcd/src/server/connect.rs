@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use axum::body::Body;
 use axum::http::header::CONNECTION;
 use axum::http::{Request, StatusCode, Uri};
@@ -11,10 +11,11 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
+use crate::bounds::IDLE_TIMEOUT;
 use crate::caller::Caller;
 use crate::daemon::Daemon;
 use crate::http::dial::{self, Client};
-use crate::http::{self, text};
+use crate::http::{self, Cause, text};
 use crate::root::ROOT;
 use crate::rpc;
 
@@ -31,21 +32,24 @@ struct Target {
     patience: Duration,
 }
 
-pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
-    let body = axum::body::to_bytes(body, MAX_BODY_BYTES).await;
+pub async fn connect(daemon: Arc<Daemon>, caller: &Caller, body: Body) -> Response {
+    let Ok(body) = timeout(IDLE_TIMEOUT, axum::body::to_bytes(body, MAX_BODY_BYTES)).await else {
+        let cause = format!("the body did not come within {} s", IDLE_TIMEOUT.as_secs());
+        return Cause::attach(&cause, text(StatusCode::REQUEST_TIMEOUT, &cause));
+    };
     let target = match body.map_err(invalid_json).and_then(|body| Target::parse(&body)) {
         Ok(target) => target,
         Err(cause) => return text(StatusCode::BAD_REQUEST, cause),
     };
+    let host = origin(&target.api);
     let client = match target.wait_until_healthy().await {
         Ok(client) => client,
         Err(error) => {
             let (url, ms) = (target.health, target.patience.as_millis());
             let cause = format!("{url} not healthy within {ms}ms: {error:#}");
-            return text(
-                StatusCode::BAD_GATEWAY,
-                format_args!("readiness probe unreachable: {cause}"),
-            );
+            let answer =
+                text(StatusCode::BAD_GATEWAY, format_args!("readiness probe unreachable: {cause}"));
+            return Cause::attach(format_args!("{host} is not healthy: {error:#}"), answer);
         }
     };
     let (replace, mut replaced) = tokio::sync::oneshot::channel();
@@ -53,8 +57,8 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
     let api = target.api;
     let url = api.to_string().replacen("http", "ws", 1);
     let answer = http::json(format!("{}\n", json!({"ok": true, "ws": url})));
+    tracing::info!(%caller, host, "dialling back");
     tokio::spawn(async move {
-        let ws = origin(&api);
         let request = dial::request(api, daemon.config.secret.as_deref());
         let dial = timeout(ATTEMPT_TIMEOUT, dial::websocket(&client, request));
         let dialled = tokio::select! {
@@ -68,12 +72,9 @@ pub async fn connect(daemon: Arc<Daemon>, body: Body) -> Response {
         };
         match dialled {
             Ok(socket) => {
-                tracing::info!("connected to {ws}");
-                rpc::serve(daemon, ROOT, Caller::Dialled(ws.as_str().into()), socket, replaced)
-                    .await;
-                tracing::info!("the connection to {ws} has ended");
+                rpc::serve(daemon, ROOT, Caller::Dialled(host.into()), socket, replaced).await
             }
-            Err(error) => tracing::warn!("cannot dial {ws}: {error:#}"),
+            Err(error) => tracing::warn!(host, cause = format!("{error:#}"), "cannot dial"),
         }
     });
     answer
@@ -112,14 +113,22 @@ impl Target {
             url.ok_or_else(|| format!("'{key}' must be an absolute path such as /{key}"))
         };
         let (health, api) = (url("health")?, url("api")?);
-        let ms = body["healthTimeoutMs"].as_f64().filter(|ms| *ms > 0.0);
+        let ms = match &body["healthTimeoutMs"] {
+            Value::Null => None,
+            Value::Number(ms) => ms.as_f64().filter(|ms| *ms > 0.0),
+            _ => return Err("'healthTimeoutMs' must be a number".to_owned()),
+        };
         let ms = ms.unwrap_or(DEFAULT_PATIENCE_MS).min(MAX_PATIENCE_MS);
         Ok(Self { health, api, patience: Duration::from_micros((ms * 1000.0) as u64) })
     }
 
     async fn wait_until_healthy(&self) -> anyhow::Result<Client> {
         let deadline = Instant::now() + self.patience;
-        let client = dial::client(&self.health)?;
+        // It reads certificates, and this thread's heartbeat must not wait for a disk.
+        let health = self.health.clone();
+        let client = tokio::task::spawn_blocking(move || dial::client(&health));
+        let client = timeout_at(deadline.max(Instant::now() + ATTEMPT_TIMEOUT), client);
+        let client = client.await.context("cannot load CA certificates")???;
         let mut failure = None;
         loop {
             let start = Instant::now();

@@ -14,7 +14,7 @@ use subtle::ConstantTimeEq;
 use super::owner;
 use crate::api::{self, Code, Problem};
 use crate::caller::Caller;
-use crate::http::{header, text, upgrade};
+use crate::http::{Cause, header, text, upgrade};
 
 pub enum Admission {
     /// Anyone may ask this.
@@ -52,24 +52,22 @@ impl Gate {
         if request.uri().path() == "/health" && !upgrading {
             return Ok(Admission::Public);
         }
-        let refuse = |code: Code, message: String| match api::owns(request.uri().path()) {
-            true => Problem::new(code, message).into_response(),
-            false => text(code.status(), message),
-        };
+        let fault = if headers.contains_key(AUTHORIZATION) { "wrong secret" } else { "no secret" };
         let challenge = [(WWW_AUTHENTICATE, "Bearer")];
         let refusal = match &config.secret {
             Some(secret) if has_token(headers, secret) => return Ok(Admission::Trusted),
             Some(_) if upgrading => {
-                (StatusCode::UNAUTHORIZED, challenge, [(CONNECTION, "close")]).into_response()
+                Cause::attach(fault, (StatusCode::UNAUTHORIZED, challenge, [(CONNECTION, "close")]))
             }
             Some(_) => {
-                (challenge, refuse(Code::Unauthorized, "unauthorized".to_owned())).into_response()
+                let refusal = refuse(request, Code::Unauthorized, "unauthorized".to_owned());
+                Cause::attach(fault, (challenge, refusal))
             }
             None => match self.check_without_secret(config, headers) {
                 Ok(()) => return Ok(Admission::Trusted),
                 Err(cause) => {
                     let advice = "set RPC_CLIENT_SECRET and send it as a token";
-                    refuse(Code::Forbidden, format!("forbidden: {cause}; {advice}"))
+                    refuse(request, Code::Forbidden, format!("forbidden: {cause}; {advice}"))
                 }
             },
         };
@@ -92,6 +90,14 @@ impl Gate {
             Ok(uid) => Err(format!("uid {uid} may not use this daemon")),
             Err(error) => Err(format!("cannot tell which user is connecting ({error})")),
         }
+    }
+}
+
+/// In the form that errors have on the request's path.
+pub fn refuse(request: &Request, code: Code, message: String) -> Response {
+    match api::owns(request.uri().path()) {
+        true => Problem::new(code, message).into_response(),
+        false => Cause::attach(&message, text(code.status(), &message)),
     }
 }
 

@@ -32,6 +32,7 @@ pub async fn metrics(daemon: &Daemon) -> Response {
     for (name, figure) in [
         ("http_requests_total", counters.requests.get()),
         ("http_refused_requests_total", counters.refused_requests.get()),
+        ("http_failed_requests_total", counters.failed_requests.get()),
         ("http_evicted_connections_total", counters.evicted_connections.get()),
         ("rpc_sessions", counters.sessions_opened.get() - counters.sessions_closed.get()),
         ("rpc_calls_total", counters.calls.get()),

@@ -15,7 +15,7 @@ use crate::daemon::Daemon;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn watermarks(daemon: &Daemon) -> Reply<Response> {
-    let marks = daemon.workspace.ask(GetWatermarks { settle: false }).await?;
+    let marks = daemon.mountd.ask(GetWatermarks { settle: false }).await?;
     let mut body = Vec::new();
     encode_plain(&marks.into(), &mut body);
     Ok(crate::http::json(body))
@@ -23,7 +23,7 @@ pub async fn watermarks(daemon: &Daemon) -> Reply<Response> {
 
 pub async fn checkpoint(daemon: &Daemon) -> Reply<Response> {
     let start = Instant::now();
-    let done = daemon.workspace.ask(MakeCheckpoint).await?;
+    let done = daemon.mountd.ask(MakeCheckpoint).await?;
     Ok(respond(json!({
         "walFrames": done.wal_frames,
         "sizeBytes": done.size_bytes,
@@ -32,12 +32,12 @@ pub async fn checkpoint(daemon: &Daemon) -> Reply<Response> {
 }
 
 pub async fn stats(daemon: &Daemon) -> Reply<Response> {
-    let stats = daemon.workspace.ask(GetStats).await?;
+    let stats = daemon.mountd.ask(GetStats).await?;
     Ok(respond(json!(stats.figures)))
 }
 
 pub async fn prompt_stats(daemon: &Daemon) -> Option<Stats> {
-    promptly(daemon.workspace.ask(GetStats)).await
+    promptly(daemon.mountd.ask(GetStats)).await
 }
 
 /// `None` if the worker fails, or does not answer at once.

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use super::{connect, metrics, reports};
 use crate::caller::Caller;
 use crate::daemon::Daemon;
-use crate::http::{json, not_allowed, text, upgrade};
+use crate::http::{Cause, json, not_allowed, text, upgrade};
 use crate::root::ROOT;
 use crate::{api, rpc};
 
@@ -36,7 +36,7 @@ async fn route(
         }
         _ if upgrade::is_websocket(headers) => Ok(text(StatusCode::NOT_FOUND, "not found")),
         "/connect" | "/__computerd/checkpoint" if method != Method::POST => Ok(not_allowed("POST")),
-        "/connect" => Ok(connect::connect(daemon, request.into_body()).await),
+        "/connect" => Ok(connect::connect(daemon, &caller, request.into_body()).await),
         "/__computerd/checkpoint" => reports::checkpoint(&daemon).await,
         _ if method != Method::GET && method != Method::HEAD => Ok(not_allowed("GET, HEAD")),
         "/health" => Ok(text(StatusCode::OK, "ok")),
@@ -51,7 +51,6 @@ async fn route(
         _ => Ok(text(StatusCode::NOT_FOUND, "not found")),
     };
     answer.unwrap_or_else(|error| {
-        tracing::error!("cannot answer a request: {error}");
-        text(StatusCode::INTERNAL_SERVER_ERROR, "internal error")
+        Cause::attach(error, text(StatusCode::INTERNAL_SERVER_ERROR, "internal error"))
     })
 }

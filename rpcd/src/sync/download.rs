@@ -1,14 +1,19 @@
 //! Reads a fetch from mountd, and carries on from the same place if mountd dies under it.
 
+use std::sync::Arc;
+
+use futures_util::stream;
 use ipc::call::Calling;
 use ipc::workspace::{Cursor, Delivered, Download, Fetch, FetchObjects, Hash, Reply, Window};
 
+use crate::capnweb::Error;
+use crate::lane::{Relay, Ticket};
 use crate::rpc::Peer;
-use crate::workspace::{Attempts, MountdCall, Workspace};
+use crate::workspace::{Attempts, Mountd, MountdCall};
 
 /// A call whose items are [`Download`]s.
-pub trait Resumable:
-    MountdCall<Item = Download, Reply: Send, Input: Send + Sync> + Send + Sync
+trait Resumable:
+    MountdCall<Item = Download, Reply: Send, Input: Send + Sync> + Send + Sync + 'static
 {
     /// What tells mountd that the host has taken everything.
     const RECEIPT: Option<Self::Input>;
@@ -33,38 +38,67 @@ impl Resumable for FetchObjects {
     }
 }
 
-pub struct Downloader<C> {
-    workspace: Workspace,
+pub struct Downloader(Relay<Reply<Download>>);
+
+impl Downloader {
+    pub async fn objects(peer: &Peer, hashes: Vec<Hash>) -> Self {
+        let ticket = peer.daemon().mountd.sync.enter(1).await;
+        Self::new(peer, ticket, FetchObjects { session: peer.sync_id(), hashes }, None)
+    }
+
+    pub async fn changes(peer: &Peer, mut fetch: Fetch) -> Reply<(Window, Self)> {
+        // One that starts from nothing is a new host in any case.
+        if fetch.after.rev > 0 {
+            peer.outlast_dead_sessions().await;
+        }
+        let mountd = &peer.daemon().mountd;
+        let ticket = mountd.sync.enter(1).await;
+        let (window, calling) = mountd.open(fetch.clone()).await?;
+        fetch.through = Some(window.block_cursor.clone());
+        Ok((window, Self::new(peer, ticket, fetch, Some(calling))))
+    }
+
+    fn new<C: Resumable>(
+        peer: &Peer,
+        ticket: Ticket,
+        call: C,
+        calling: Option<Calling<C>>,
+    ) -> Self {
+        let mountd = peer.daemon().mountd.clone();
+        let progress = Progress { mountd, call, objects: 0, last: None, calling };
+        let items = stream::try_unfold((progress, false), |(mut progress, has_ended)| async move {
+            if has_ended {
+                progress.send_receipt().await;
+                return Ok(None);
+            }
+            let item = progress.next().await?;
+            let has_ended = matches!(item, Download::End);
+            Ok(Some((item, (progress, has_ended))))
+        });
+        Self(ticket.relay(items, || {}))
+    }
+
+    pub async fn next(&mut self) -> Result<Download, Error> {
+        let item = self.0.next().await?;
+        Ok(item.ok_or_else(|| Error::new("the fetch was read past its end"))??)
+    }
+
+    /// The host has taken everything up to the `End`.
+    pub async fn delivered(mut self) {
+        self.0.next().await.ok();
+    }
+}
+
+struct Progress<C> {
+    mountd: Arc<Mountd>,
     call: C,
     objects: usize,
     last: Option<Cursor>,
     calling: Option<Calling<C>>,
 }
 
-impl Downloader<FetchObjects> {
-    pub fn objects(peer: &Peer, hashes: Vec<Hash>) -> Self {
-        Self::new(peer, FetchObjects { session: peer.sync_id(), hashes }, None)
-    }
-}
-
-impl Downloader<Fetch> {
-    pub async fn changes(peer: &Peer, mut fetch: Fetch) -> Reply<(Window, Self)> {
-        // One that starts from nothing is a new host in any case.
-        if fetch.after.rev > 0 {
-            peer.outlast_dead_sessions().await;
-        }
-        let (window, calling) = peer.daemon().workspace.open(fetch.clone()).await?;
-        fetch.through = Some(window.block_cursor.clone());
-        Ok((window, Self::new(peer, fetch, Some(calling))))
-    }
-}
-
-impl<C: Resumable> Downloader<C> {
-    fn new(peer: &Peer, call: C, calling: Option<Calling<C>>) -> Self {
-        Self { workspace: peer.daemon().workspace.clone(), call, objects: 0, last: None, calling }
-    }
-
-    pub async fn next(&mut self) -> Reply<Download> {
+impl<C: Resumable> Progress<C> {
+    async fn next(&mut self) -> Reply<Download> {
         let item = self.receive().await?;
         match &item {
             Download::Object(_) => self.objects += 1,
@@ -78,8 +112,7 @@ impl<C: Resumable> Downloader<C> {
         Ok(item)
     }
 
-    /// The host has taken everything.
-    pub async fn delivered(self) {
+    async fn send_receipt(self) {
         if let (Some(receipt), Some(calling)) = (C::RECEIPT, self.calling) {
             // A mountd that misses this only assumes that the host knows less.
             calling.send(&receipt).await.ok();
@@ -97,7 +130,7 @@ impl<C: Resumable> Downloader<C> {
             }
             self.calling = None;
             let rest = self.call.rest(self.objects, self.last.as_ref());
-            self.calling = Some(self.workspace.open(rest).await?.1);
+            self.calling = Some(self.mountd.open(rest).await?.1);
         }
     }
 }

@@ -9,7 +9,7 @@ use ipc::workspace::{
     Cursor, Download, Fetch, GetWatermarks, HasObjects, Hash, PackLimits, ReadEntry,
 };
 
-use self::download::{Downloader, Resumable};
+use self::download::Downloader;
 use self::pack::{PackReader, PackWriter, Record};
 use self::upload::Uploader;
 use self::wire::{HashAs, entry_value};
@@ -18,26 +18,26 @@ use crate::rpc::{Peer, Writer};
 
 pub(crate) async fn watermarks(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     let settle = options.take::<Option<bool>>("settle")?.unwrap_or(false);
-    Ok(peer.daemon().workspace.ask(GetWatermarks { settle }).await?.into())
+    Ok(peer.daemon().mountd.ask(GetWatermarks { settle }).await?.into())
 }
 
 pub(crate) async fn has_objects(peer: &Peer, hashes: Vec<Hash>) -> Result<Value, Error> {
     let call = HasObjects { session: peer.sync_id(), hashes: hashes.clone() };
-    let held = peer.daemon().workspace.ask(call).await?;
+    let held = peer.daemon().mountd.ask(call).await?;
     let held = hashes.into_iter().zip(held).filter(|(_, held)| *held);
     Ok(Value::List(held.map(|(hash, _)| HashAs::Bytes.value(hash)).collect()))
 }
 
 pub(crate) async fn read_entry(peer: &Peer, path: String) -> Result<Value, Error> {
-    let entry = peer.daemon().workspace.ask(ReadEntry { path }).await?;
+    let entry = peer.daemon().mountd.ask(ReadEntry { path }).await?;
     Ok(entry.map(|entry| entry_value(entry, HashAs::Bytes)).into())
 }
 
 pub(crate) async fn push_objects(peer: &Peer, stream: Value) -> Result<Value, Error> {
     let objects = peer.reader("objects", stream)?;
-    let mut uploader = Uploader::new(peer);
+    let mut uploader = Uploader::new(peer).await;
     let read = async {
-        while let Some(object) = objects.next().await? {
+        while let Some(object) = uploader.read(&objects).await? {
             uploader.object(FromValue::named("object", object)?).await?;
         }
         Ok(())
@@ -53,10 +53,10 @@ pub(crate) async fn push(peer: &Peer, mut options: Fields) -> Result<Value, Erro
         Some(cursor) => cursor,
         None => Cursor::through(options.take("senderRev")?),
     };
-    let mut uploader = Uploader::new(peer);
+    let mut uploader = Uploader::new(peer).await;
     let mut count = 0u64;
     let read = async {
-        while let Some(entry) = changes.next().await? {
+        while let Some(entry) = uploader.read(&changes).await? {
             uploader.entry(wire::read_entry(entry)?).await?;
             count += 1;
         }
@@ -74,10 +74,10 @@ pub(crate) async fn push(peer: &Peer, mut options: Fields) -> Result<Value, Erro
 pub(crate) async fn apply_change_pack(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     let pieces = peer.reader("stream", options.take("stream")?)?;
     let mut pack = PackReader::new(options.take("generation")?);
-    let mut uploader = Uploader::new(peer);
+    let mut uploader = Uploader::new(peer).await;
     let mut count = 0;
     let read = async {
-        while let Some(piece) = pieces.next().await? {
+        while let Some(piece) = uploader.read(&pieces).await? {
             let piece = bytes::Bytes::named("a piece of the pack", piece)?;
             let mut input = &piece[..];
             while let Some(record) = pack.read(&mut input)? {
@@ -103,7 +103,7 @@ pub(crate) async fn apply_change_pack(peer: &Peer, mut options: Fields) -> Resul
 
 pub(crate) async fn fetch_objects(peer: &Peer, hashes: Vec<Hash>) -> Result<Value, Error> {
     peer.check_streams()?;
-    let downloader = Downloader::objects(peer, hashes);
+    let downloader = Downloader::objects(peer, hashes).await;
     Ok(peer.stream(|writer| send_items(downloader, writer)))
 }
 
@@ -146,10 +146,7 @@ fn read_fetch(peer: &Peer, options: &mut Fields, pack: Option<PackLimits>) -> Re
     })
 }
 
-async fn send_items(
-    mut downloader: Downloader<impl Resumable>,
-    writer: Writer,
-) -> Result<(), Error> {
+async fn send_items(mut downloader: Downloader, writer: Writer) -> Result<(), Error> {
     loop {
         match downloader.next().await? {
             Download::Object(object) => writer.write(object.into()).await,
@@ -167,7 +164,7 @@ async fn send_items(
 }
 
 async fn send_pack(
-    mut downloader: Downloader<Fetch>,
+    mut downloader: Downloader,
     generation: String,
     cursors: [Cursor; 3],
     writer: Writer,

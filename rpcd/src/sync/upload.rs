@@ -9,45 +9,66 @@ use ipc::workspace::{
     Change, Chunk, Cursor, Entry, Hash, Object, Push, Pushed, ReleaseObjects, Reply, Upload,
 };
 
-use crate::capnweb::Error;
-use crate::rpc::Peer;
-use crate::workspace::{Attempts, is_cut};
+use crate::capnweb::{Error, Value};
+use crate::lane::Ticket;
+use crate::rpc::{Peer, Reader};
+use crate::workspace::{Attempts, is_cut, wait_if_busy};
 
 const BATCH_BYTES: usize = 64 << 10;
 /// Two are kept: one is sent while mountd finishes the other.
 const PART_BYTES: usize = 2 << 20;
+/// Their hashes are kept until the end. A pack has the same limit.
+const MAX_OBJECTS: usize = 1_000_000;
+/// Two parts, and the entries.
+const CALLS: u32 = 3;
 const HASHES_PER_RELEASE: usize = 100_000;
 
 pub struct Uploader<'a> {
     peer: &'a Peer,
-    part: Call,
+    ticket: Ticket,
+    part: Replayable,
     part_bytes: usize,
-    unanswered_part: Option<Call>,
+    unanswered_part: Option<Replayable>,
     hashes: Vec<Hash>,
-    entries: Call,
+    entries: Replayable,
     batch: Vec<Entry>,
     batch_bytes: usize,
 }
 
 impl<'a> Uploader<'a> {
-    pub fn new(peer: &'a Peer) -> Self {
+    pub async fn new(peer: &'a Peer) -> Self {
         Self {
             peer,
-            part: Call::default(),
+            ticket: peer.daemon().mountd.sync.enter(CALLS).await,
+            part: Replayable::default(),
             part_bytes: 0,
             unanswered_part: None,
             hashes: Vec::new(),
-            entries: Call::default(),
+            entries: Replayable::default(),
             batch: Vec::new(),
             batch_bytes: 0,
         }
     }
 
-    pub async fn object(&mut self, object: Object) -> Reply<()> {
+    /// The next item from the host, unless it stalls while others wait.
+    pub async fn read(&mut self, stream: &Reader) -> Result<Option<Value>, Error> {
+        self.ticket.wait_for_client(stream.next()).await?
+    }
+
+    pub async fn object(&mut self, object: Object) -> Result<(), Error> {
+        if self.hashes.len() >= MAX_OBJECTS {
+            return Err(Error::coded(
+                "EINVAL",
+                format_args!("one call may send {MAX_OBJECTS} objects"),
+            ));
+        }
         self.part_bytes += size_of::<Upload>() + object.bytes.len();
         self.hashes.push(object.hash);
         self.part.send(self.peer, Upload::Object(object)).await?;
-        if self.part_bytes >= PART_BYTES { self.end_part().await } else { Ok(()) }
+        if self.part_bytes >= PART_BYTES {
+            self.end_part().await?;
+        }
+        Ok(())
     }
 
     pub async fn entry(&mut self, entry: Entry) -> Reply<()> {
@@ -122,26 +143,27 @@ impl<'a> Uploader<'a> {
         }
         for hashes in self.hashes.chunks(HASHES_PER_RELEASE) {
             let call = ReleaseObjects { session: self.peer.sync_id(), hashes: hashes.to_vec() };
-            self.peer.daemon().workspace.ask(call).await.ok();
+            self.peer.daemon().mountd.ask(call).await.ok();
         }
     }
 }
 
 /// One [`Push`] call, with every message of it. mountd's limits on a push bound those.
 #[derive(Default)]
-struct Call {
+struct Replayable {
     messages: Vec<Upload>,
     /// To the current mountd, with how many messages it has had.
     channel: Option<(Calling<Push>, usize)>,
     attempts: Attempts,
 }
 
-impl Call {
+impl Replayable {
     async fn send(&mut self, peer: &Peer, message: Upload) -> Reply<()> {
         self.messages.push(message);
         loop {
             match self.catch_up(peer).await {
-                Ok(accepted) => return accepted,
+                Ok(Ok(())) => return Ok(()),
+                Ok(Err(refusal)) => wait_if_busy(refusal).await?,
                 Err(error) => self.attempts.again_after(error)?,
             }
         }
@@ -155,7 +177,8 @@ impl Call {
                 None => self.catch_up(peer).await.map(|accepted| accepted.err().map(Err)),
             };
             match answer {
-                Ok(Some(answer)) => return answer,
+                Ok(Some(Ok(pushed))) => return Ok(pushed),
+                Ok(Some(Err(refusal))) => wait_if_busy(refusal).await?,
                 Ok(None) => {}
                 Err(error) => self.attempts.again_after(error)?,
             }
@@ -167,8 +190,7 @@ impl Call {
         let (mut channel, sent) = match self.channel.take() {
             Some(open) => open,
             None => {
-                let channel =
-                    peer.daemon().workspace.call(Push { session: peer.sync_id() }).await?;
+                let channel = peer.daemon().mountd.call(Push { session: peer.sync_id() }).await?;
                 make_room_for_chunks(&channel)?;
                 (channel, 0)
             }

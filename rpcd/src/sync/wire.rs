@@ -4,6 +4,7 @@ use bytes::Bytes;
 use ipc::workspace::{self, Change, Chunk, Cursor, Entry, ErrorKind, Hash, Object, Watermarks};
 
 use crate::capnweb::{Error, Fields, FromValue, Value};
+use crate::lane::Stalled;
 
 #[derive(Clone, Copy)]
 pub enum HashAs {
@@ -159,5 +160,11 @@ impl From<workspace::Error> for Error {
             | ErrorKind::Failed => None,
         };
         Self { code, path: error.path, ..Self::new(error.message) }
+    }
+}
+
+impl From<Stalled> for Error {
+    fn from(stalled: Stalled) -> Self {
+        Self::coded("ETIMEDOUT", stalled)
     }
 }
