@@ -119,7 +119,7 @@ fn main() -> ExitCode {
 fn parse<T: CommandFactory + FromArgMatches>(words: Vec<OsString>, misuse: u8) -> T {
     let matches = settings::ignore_blank_variables(T::command()).try_get_matches_from(words);
     matches.and_then(|matches| T::from_arg_matches(&matches)).unwrap_or_else(|error| {
-        match settings::explain(&error) {
+        match settings::explain(&error, &T::command()) {
             Some(explanation) => eprintln!("computerd: {explanation}"),
             None => drop(error.print()),
         }

@@ -67,6 +67,11 @@ test("check refuses an index in the root directory", ROOT, async (t) => {
   assert.match(stdout, /^FAIL +index .*a directory of its own, as in "\/computerd-index\/index.db"/m);
 });
 
+test("both name a variable that is not UTF-8", (t) => {
+  const wrapper = ["sh", "-c", String.raw`LOG_FILE=$(printf 'caf\351') exec "$@"`, "sh"];
+  return assertBothRefuse(new Daemon(t, { wrapper }), /LOG_FILE="caf.*must be UTF-8/);
+});
+
 test("both refuse a taken port for job events", async (t) => {
   const server = createServer().listen(0, "127.0.0.1");
   defer(t, () => server.close());

@@ -58,6 +58,9 @@ pub struct MountdConfig {
     pub fuse: Option<FuseConnection>,
     /// Where to report each [`Burst`](crate::burst::Burst).
     pub bursts: Option<Fd>,
+    /// A new, non-blocking inotify instance that counts against mountd's own uid. One that mountd
+    /// made would share the workspace user's limits with commands. `None` if it has no own uid.
+    pub inotify: Option<Fd>,
     /// The tree is a volume, so others may write to it beneath the mount.
     pub shared_volume: bool,
     /// A directory that mountd enters by a group which commands lack.

@@ -7,7 +7,7 @@ use anyhow::bail;
 use ipc::config::User;
 use ipc::worker::Role;
 
-use crate::settings::{Index, Settings};
+use crate::settings::{IndexSetting, Settings};
 use crate::state::State;
 use crate::users::{self, Users};
 use crate::{handover, paths};
@@ -25,8 +25,8 @@ impl IndexFile {
     pub fn locate(settings: &Settings, state: &State) -> Self {
         let usual = state.of_mountd();
         let path = match &settings.computerd_db {
-            Some(Index::File(path)) => paths::resolve(path),
-            Some(Index::Memory) => usual.join("temporary-index.db"),
+            Some(IndexSetting::File(path)) => paths::resolve(path),
+            Some(IndexSetting::Memory) => usual.join("temporary-index.db"),
             None => usual.join("index.db"),
         };
         let elsewhere = path.parent().filter(|directory| *directory != usual).map(Path::to_owned);

@@ -11,7 +11,7 @@ use crate::advice::{self, Verdict};
 use crate::environment::{self, Environment, Variables};
 use crate::index::IndexFile;
 use crate::mount_table::MountTable;
-use crate::settings::{self, FuseMount, Index, Settings};
+use crate::settings::{self, FuseMount, IndexSetting, Settings};
 use crate::spec::CERTIFICATE_VARIABLES;
 use crate::state::State;
 use crate::users::{self, Users};
@@ -35,7 +35,7 @@ impl Resolved {
             anyhow::Ok(paths::resolve(path))
         };
         let mount_point = resolve("MOUNT_POINT", Path::new(&settings.mount_point))?;
-        let index = settings.computerd_db.as_ref().and_then(Index::file);
+        let index = settings.computerd_db.as_ref().and_then(IndexSetting::file);
         for (name, path) in [
             ("STATE_DIR", settings.state_dir.as_deref()),
             ("COMPUTERD_DB", index),

@@ -1,5 +1,6 @@
 //! Every setting, defined once: as a flag, as a variable, and as its own help text.
 
+use std::env::VarError;
 use std::error::Error as _;
 use std::net::IpAddr;
 use std::path::{Component, Path, PathBuf};
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Args, Command};
+use clap::{Arg, Args, Command};
 use ipc::units::boolean;
 
 use crate::cgroup::LimitSettings;
@@ -66,7 +67,7 @@ pub struct Settings {
 
     /// The sync index: a file in a directory of its own, or "memory" to discard it at exit [default: a file in STATE_DIR]
     #[arg(long, env, value_name = "FILE", value_parser = index)]
-    pub computerd_db: Option<Index>,
+    pub computerd_db: Option<IndexSetting>,
 
     /// Who runs commands and owns the workspace: USER[:GROUP], by name or number [default: the mount point's
     /// owner unless root, else "workspace", else 60900]
@@ -128,12 +129,12 @@ pub enum FuseMount {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Index {
+pub enum IndexSetting {
     Memory,
     File(PathBuf),
 }
 
-impl Index {
+impl IndexSetting {
     pub fn file(&self) -> Option<&Path> {
         match self {
             Self::Memory => None,
@@ -154,7 +155,17 @@ pub fn ignore_blank_variables(command: Command) -> Command {
 }
 
 /// Words a refused value for someone who may have given it as a variable.
-pub fn explain(error: &clap::Error) -> Option<String> {
+pub fn explain(error: &clap::Error, command: &Command) -> Option<String> {
+    if error.kind() == ErrorKind::InvalidUtf8 {
+        let commands = command.get_subcommands().chain([command]);
+        let mut names = commands.flat_map(Command::get_arguments).filter_map(Arg::get_env);
+        return names.find_map(|name| match std::env::var(name) {
+            Err(VarError::NotUnicode(value)) => {
+                Some(format!("{}={value:?}: must be UTF-8 text", name.display()))
+            }
+            _ => None,
+        });
+    }
     let reason = error.source().filter(|_| error.kind() == ErrorKind::ValueValidation)?;
     let usage = error.get(ContextKind::InvalidArg)?.to_string();
     let flag = usage.split([' ', '[', '=']).next()?;
@@ -204,12 +215,12 @@ fn mount_point(text: &str) -> Parsed<String> {
     Ok(normal.to_string_lossy().into_owned())
 }
 
-fn index(text: &str) -> Parsed<Index> {
+fn index(text: &str) -> Parsed<IndexSetting> {
     if text.trim().eq_ignore_ascii_case("memory") {
-        return Ok(Index::Memory);
+        return Ok(IndexSetting::Memory);
     }
     any_path(text)?;
     let file = absolute_path(text).ok().filter(|_| !text.trim().ends_with('/'));
     let file = file.filter(|path| path.file_name().is_some());
-    file.map(Index::File).ok_or("must be \"memory\" or the absolute path of a file")
+    file.map(IndexSetting::File).ok_or("must be \"memory\" or the absolute path of a file")
 }

@@ -9,7 +9,7 @@ use ipc::config::User;
 use ipc::confine::Identity;
 use ipc::worker::Role;
 use rustix::fs::Access;
-use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
+use rustix::process::{DumpableBehavior, Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread;
 
 use crate::accounts::{Account, Accounts};
@@ -128,7 +128,10 @@ pub fn as_user<T: Send>(
         thread::set_thread_res_uid(uid, uid, Uid::ROOT)?;
         Ok(work())
     };
-    std::thread::scope(|scope| scope.spawn(run).join().expect("the thread does not panic"))
+    let result = std::thread::scope(|scope| scope.spawn(run).join().expect("it does not panic"));
+    // A change of ids resets this, for the whole process, to the system's `suid_dumpable`.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    result
 }
 
 /// The first directory above `path` that `user` cannot pass through.

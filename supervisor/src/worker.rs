@@ -5,17 +5,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use ipc::config::Config;
+use ipc::Fd;
+use ipc::config::{Config, User};
 use ipc::confine::Protection;
 use ipc::control::{Order, Report, WorkerStatus};
 use nix::sys::signal::Signal;
+use rustix::fs::inotify::{self, CreateFlags};
 use rustix::process::{Pid, WaitStatus};
 
 use crate::backoff::{Backoff, CRASH_LOOP_LENGTH};
-use crate::core_sharing;
 use crate::log::{Log, Pipe};
 use crate::process::Process;
 use crate::spec::Spec;
+use crate::{core_sharing, users};
 
 /// Starting may include finishing a large push.
 const TIMEOUTS_TO_START: u32 = 6;
@@ -200,9 +202,16 @@ impl Worker {
             config.first_start = self.starts == 1;
             config.bursts =
                 config.fuse.as_ref().and_then(|_| core_sharing::offer(process.pid).ok());
+            let identity = self.spec.confinement.identity.as_ref();
+            config.inotify = identity.and_then(|identity| inotify_of(identity.own_uid).ok());
         }
         self.phase = Phase::Starting;
-        if let Err(error) = process.send_large(&self.spec.config) {
+        let sent = process.send_large(&self.spec.config);
+        if let Config::Mountd(config) = &mut self.spec.config {
+            // Its watches end with this mountd.
+            config.inotify = None;
+        }
+        if let Err(error) = sent {
             self.lost_contact(&error);
         }
     }
@@ -310,4 +319,10 @@ impl Worker {
         self.phase = Phase::Waiting(now + delay);
         Ok(())
     }
+}
+
+/// The kernel charges an instance and its watches to the effective uid that made it.
+fn inotify_of(uid: u32) -> rustix::io::Result<Fd> {
+    let make = || inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).map(Fd::new);
+    users::as_user(Some(&User { uid, gid: 0, groups: Vec::new() }), make)?
 }

@@ -16,7 +16,7 @@ use self::line::{Line, SUPERVISOR};
 pub use self::pipe::Pipe;
 pub use self::settings::LogSettings;
 pub use self::sink::verify_files;
-use self::sink::{Console, Files, Queue, Sink};
+use self::sink::{Console, LogFiles, Queue, Sink};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -34,7 +34,7 @@ impl Log {
     pub fn start(settings: &LogSettings, secret: Option<&str>) -> anyhow::Result<Self> {
         let mut queues = vec![Queue::start(Console::new(settings.log_format))?];
         if settings.log_file.is_some() || settings.log_dir.is_some() {
-            queues.push(Queue::start(Files::open(settings)?)?);
+            queues.push(Queue::start(LogFiles::open(settings)?)?);
         }
         // Blanking a very short secret would garble the log, and so give the secret away.
         let secret = secret.filter(|secret| secret.len() >= 8).map(str::to_owned);
@@ -78,7 +78,7 @@ impl Write for Log {
 pub fn report_early(settings: &LogSettings, use_files: bool, error: &anyhow::Error) {
     let line = Line::new(SUPERVISOR, Record::new(Level::Error, format!("{error:#}")), None);
     Console::new(settings.log_format).write(&line);
-    if use_files && let Ok(mut files) = Files::open(settings) {
+    if use_files && let Ok(mut files) = LogFiles::open(settings) {
         files.write(&line);
     }
 }

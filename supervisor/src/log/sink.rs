@@ -122,7 +122,7 @@ impl Sink for Console {
 }
 
 /// `LOG_FILE`, and the files of `LOG_DIR`.
-pub struct Files {
+pub struct LogFiles {
     format: Format,
     files: Vec<LogFile>,
 }
@@ -149,7 +149,7 @@ pub fn verify_files(settings: &LogSettings) -> anyhow::Result<()> {
     file_paths(settings).try_for_each(|(setting, _, path)| paths::ensure_file(setting, &path))
 }
 
-impl Files {
+impl LogFiles {
     pub fn open(settings: &LogSettings) -> anyhow::Result<Self> {
         verify_files(settings)?;
         let files = file_paths(settings).map(|(setting, source, path)| {
@@ -160,7 +160,7 @@ impl Files {
     }
 }
 
-impl Sink for Files {
+impl Sink for LogFiles {
     fn write(&mut self, line: &Line) {
         let text = line.render(self.format);
         for log in self.files.iter_mut().filter(|log| log.source.is_none_or(|s| s == line.source)) {
