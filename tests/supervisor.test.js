@@ -103,6 +103,21 @@ test("a stop ends processes that lost their keeper, and spares an entry script's
   assert.ok(isRunning(sidecar));
 });
 
+test("a stop does not sit out its grace for processes that lost their keeper", async (t) => {
+  const daemon = await startDaemon(t, { env: { STOP_GRACE_MS: "1h" } });
+  const source = "echo $PPID > keeper; sleep 603 & wait";
+  await (await connect(t, daemon)).shell.exec({ source });
+  await until("the job", () => daemon.processes().some(({ pid }) => procFile(pid, "cmdline") === "sleep\x00603\0"));
+  const processes = daemon.processes();
+  // Stopped, execd cannot step in for the keeper.
+  const execd = await daemon.workerPid("execd");
+  process.kill(execd, "SIGSTOP");
+  process.kill(Number(readFileSync(daemon.path("keeper"), "utf8")), "SIGKILL");
+  process.kill(execd, "SIGKILL");
+  assert.equal((await daemon.stop()).code, 143);
+  await until("every process to end", () => !processes.some(isRunning));
+});
+
 test("workers and commands die with the supervisor, and the next start clears the mount", FUSE, async (t) => {
   const daemon = new Daemon(t, { backend: "fuse" });
   daemon.mount = `${daemon.dir}/my workspace`;

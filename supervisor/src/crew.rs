@@ -1,5 +1,6 @@
 //! The main loop: keeps the workers running, and stops them in order.
 
+use std::collections::HashSet;
 use std::io::PipeWriter;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -187,17 +188,11 @@ impl Crew<'_> {
         self.stop_worker(Role::Rpcd, Instant::now() + RPCD_STOP_TIME);
         let ends_jobs = lifeline.map(drop).is_some();
         let deadline = Instant::now() + grace + KEEPERS_STOP_TIME;
-        self.stop_worker(Role::Execd, deadline);
+        self.stop_worker(Role::Execd, Instant::now() + KEEPERS_STOP_TIME);
         if ends_jobs {
-            self.turn_until(deadline, |crew| crew.orphans().is_empty());
-            // These have lost their keeper, and their own children follow them here.
-            self.turn_until(Instant::now() + KILL_TIME, |crew| {
-                let orphans = crew.orphans();
-                for &pid in &orphans {
-                    let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
-                }
-                orphans.is_empty()
-            });
+            // Keepers block it, and see to their own jobs. It is for what has lost its keeper.
+            self.signal_orphans_until(deadline, Signal::SIGTERM);
+            self.signal_orphans_until(Instant::now() + KILL_TIME, Signal::SIGKILL);
         }
         let mountd = self.workers.iter().find(|worker| worker.spec.role() == Role::Mountd);
         if let Some(mount) = mount.filter(|_| mountd.is_some_and(|w| w.phase == Phase::Ready)) {
@@ -217,7 +212,20 @@ impl Crew<'_> {
         }
     }
 
-    fn turn_until(&mut self, deadline: Instant, done: impl Fn(&Self) -> bool) -> bool {
+    /// Signals each once, and returns when none is left. An orphan's children follow it here.
+    fn signal_orphans_until(&mut self, deadline: Instant, signal: Signal) {
+        let mut signalled = HashSet::new();
+        self.turn_until(deadline, |crew| {
+            let orphans = crew.orphans();
+            for pid in orphans.iter().filter(|&&pid| signalled.insert(pid)) {
+                let _ =
+                    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.as_raw_pid()), signal);
+            }
+            orphans.is_empty()
+        });
+    }
+
+    fn turn_until(&mut self, deadline: Instant, mut done: impl FnMut(&Self) -> bool) -> bool {
         while !done(self) && Instant::now() < deadline {
             if let Err(error) = self.turn(deadline) {
                 tracing::error!("{error:#}");
