@@ -10,7 +10,7 @@ use ipc::units::{self, size};
 use rpcd::api::{Job, Limits, NewJob, job_path};
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::client::{Target, read_json};
+use crate::client::{Client, Target, read_json};
 use crate::relay::{PASSED_SIGNALS, Relay, stdin_is_null};
 use crate::signals::Signals;
 use crate::terminal;
@@ -48,7 +48,7 @@ pub struct Exec {
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
 
-    /// End the command after this long, as in 90, 1.5s, 500ms, 10m or 2h
+    /// End the command after this long, as in 90, 1.5s, 500ms or 1m30s. 0 is never
     #[arg(long, value_name = "TIME", value_parser = milliseconds)]
     timeout: Option<u64>,
 
@@ -91,6 +91,10 @@ impl Exec {
             let (client, job) = (self.target.client()?, self.job());
             if self.detach {
                 let job: Job = read_json(client.post("/api/jobs", &job).await?).await?;
+                if job.pid.is_none() {
+                    // Its log has the reason, and its status says that it did not start.
+                    return attach(client, &job.id, false).await;
+                }
                 println!("{}", job.id);
                 return Ok(ExitCode::SUCCESS);
             }
@@ -115,29 +119,34 @@ impl Exec {
             argv: Some(self.command.clone()),
             source: None,
             cwd: self.cwd.clone(),
-            env: env.collect(),
-            timeout_ms: self.timeout.and_then(std::num::NonZero::new),
-            stdin: if self.detach { self.interactive } else { !self.no_stdin && !stdin_is_null() },
+            env: Some(env.map(|(name, value)| (name, Some(value))).collect()),
+            timeout_ms: self.timeout.map(|ms| ms as f64),
+            stdin: Some(if self.detach {
+                self.interactive
+            } else {
+                !self.no_stdin && !stdin_is_null()
+            }),
             terminal: self.tty.then(|| terminal::size().unwrap_or(terminal::DEFAULT_SIZE)),
-            limits: Limits {
+            limits: Some(Limits {
                 memory_bytes: self.memory,
                 processes: self.processes,
                 cpu_weight: self.cpu_weight,
-            },
+            }),
         }
     }
 }
 
 impl Attach {
     pub fn run(self) -> ExitCode {
-        finish(async {
-            let client = self.target.client()?;
-            let socket = client.websocket(&format!("{}/attach", job_path(&self.id))).await;
-            let socket = socket.with_context(|| self.id.clone())?;
-            let (signals, pass_stdin) = (Signals::catch(&PASSED_SIGNALS)?, !self.no_stdin);
-            Relay { client, started_here: false, pass_stdin }.run(socket, signals).await
-        })
+        finish(async { attach(self.target.client()?, &self.id, !self.no_stdin).await })
     }
+}
+
+async fn attach(client: Client, id: &str, pass_stdin: bool) -> anyhow::Result<ExitCode> {
+    let socket = client.websocket(&format!("{}/attach", job_path(id))).await;
+    let socket = socket.with_context(|| id.to_owned())?;
+    let signals = Signals::catch(&PASSED_SIGNALS)?;
+    Relay { client, started_here: false, pass_stdin }.run(socket, signals).await
 }
 
 fn finish(work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {

@@ -6,13 +6,13 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use clap::Args;
 use indicatif::HumanBytes;
-use rpcd::api::{Job, JobList, JobState, Reason, SignalRequest, job_path};
+use rpcd::api::{Job, JobList, JobState, Leftover, Reason, SignalRequest, job_path};
 
 use crate::client::{Target, printable};
 
 #[derive(Args)]
 pub struct Ps {
-    /// Also show jobs that ended in the last five minutes
+    /// Also show jobs that ended lately and left nothing running
     #[arg(short, long)]
     all: bool,
 
@@ -44,7 +44,8 @@ pub struct Kill {
 impl Ps {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let mut list: JobList = rpcd::block_on(self.target.client()?.get("/api/jobs"))?;
-        list.jobs.retain(|job| self.all || job.state == JobState::Running);
+        list.jobs
+            .retain(|job| self.all || job.state == JobState::Running || !job.leftovers.is_empty());
         let text = match self {
             Self { json: true, .. } => serde_json::to_string_pretty(&list)? + "\n",
             Self { quiet: true, .. } => list.jobs.iter().map(|j| printable(&j.id) + "\n").collect(),
@@ -59,7 +60,7 @@ impl Ps {
 
 fn table(jobs: &[Job]) -> String {
     let heading = ["ID", "PID", "STATUS", "TIME", "CPU", "MEMORY", "COMMAND"].map(str::to_owned);
-    let rows: Vec<_> = std::iter::once(heading).chain(jobs.iter().map(row)).collect();
+    let rows: Vec<_> = std::iter::once(heading).chain(jobs.iter().flat_map(rows_of)).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [_; 7] = std::array::from_fn(|column| width(column).unwrap_or(0));
     let line = |row: &[String; 7]| {
@@ -67,6 +68,14 @@ fn table(jobs: &[Job]) -> String {
         format!("{}\n", cells.collect::<String>().trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+/// A job's row, and below it one for each process that it left behind.
+fn rows_of(job: &Job) -> impl Iterator<Item = [String; 7]> {
+    let leftovers = job.leftovers.iter().map(|Leftover { pid, name }| {
+        ["", &pid.to_string(), "running", "-", "-", "-", &printable(name)].map(str::to_owned)
+    });
+    std::iter::once(row(job)).chain(leftovers)
 }
 
 fn row(job: &Job) -> [String; 7] {
@@ -85,6 +94,10 @@ fn row(job: &Job) -> [String; 7] {
                 Reason::Memory => "out of memory".to_owned(),
                 Reason::NotStarted => "not started".to_owned(),
                 Reason::Lost => "lost".to_owned(),
+            };
+            let status = match job.leftovers.len() {
+                0 => status,
+                count => format!("{status}, left {count}"),
             };
             let memory = HumanBytes(exit.peak_memory_bytes).to_string();
             [status, seconds(exit.wall_ms), seconds(exit.cpu_ms), memory]

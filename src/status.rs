@@ -63,7 +63,8 @@ async fn gather(client: &Client) -> anyhow::Result<Value> {
     let jobs = jobs.ok().and_then(|list| {
         let jobs = list["jobs"].as_array()?;
         let running = jobs.iter().filter(|job| job["state"] == "running").count();
-        Some(json!({"running": running, "ended": jobs.len() - running}))
+        let left = jobs.iter().filter(|job| job["leftovers"].get(0).is_some()).count();
+        Some(json!({"running": running, "ended": jobs.len() - running, "withLeftovers": left}))
     });
     status.insert("jobs".into(), jobs.into());
     status.insert("unsyncedChanges".into(), stats.unwrap_or_default()["unsynced_changes"].clone());
@@ -78,13 +79,17 @@ fn table(status: &Value) -> String {
         (true, false) => "on, but commands run as root",
         (false, _) => "off",
     };
+    let mut counts = format!("{} running, {} ended", show(&jobs["running"]), show(&jobs["ended"]));
+    if let Some(count @ 1..) = jobs["withLeftovers"].as_u64() {
+        counts += &format!(", of which {count} left processes running");
+    }
     let facts = [
         ("version", show(&status["version"])),
         ("backend", show(&backend["kind"]) + &reason.unwrap_or_default()),
         ("mount", show(&status["mountPoint"])),
         ("port", show(&status["port"])),
         ("privsep", separation.to_owned()),
-        ("jobs", format!("{} running, {} ended", show(&jobs["running"]), show(&jobs["ended"]))),
+        ("jobs", counts),
         ("unsynced", show(&status["unsyncedChanges"])),
     ];
     let mut text = facts.map(|(name, value)| format!("{name:<9} {value}\n")).concat();

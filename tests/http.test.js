@@ -115,7 +115,8 @@ test("metrics count by worker", async (t) => {
     return !/^computerd_responding.* 0$/m.test(text) && text;
   });
   const lines = page.trimEnd().split("\n");
-  for (const line of lines) assert.match(line, /^(# TYPE \w+ (counter|gauge)|\w+\{(\w+="[^"]*",?)+\} [\d.]+)$/);
+  for (const line of lines)
+    assert.match(line, /^(# TYPE \w+ (counter|gauge|histogram)|\w+\{(\w+="[^"]*",?)+\} [\d.]+)$/);
   const types = lines.filter((line) => line.startsWith("#"));
   assert.equal(new Set(types).size, types.length);
   for (const line of [

@@ -82,7 +82,7 @@ test("a detached job is watched, waited for and killed from any connection", asy
 
   await client.untilOutput(jobId, /ready/);
   const waited = client.ask("wait", { wait: jobId });
-  await client.ask("kill", { kill: jobId, signal: "SIGNOPE" });
+  await assert.rejects(client.ask("kill", { kill: jobId, signal: "SIGNOPE" }), /'SIGNOPE' is not a signal/);
   assert.deepEqual(pick(await client.ask("wait", { jobId, timeoutMs: 50 }), "status", "exitCode"), ["running", null]);
   await client.ask("kill", { jobId });
   assert.deepEqual(pick(await waited, "status", "exitCode", "signal", "stdout"), [
@@ -313,7 +313,7 @@ test("expired logs leave the disk without being asked for", async (t) => {
   await client.sh("echo brief", { detach: true });
   const { jobId } = await client.sh("echo lasting; sleep 600", { detach: true });
   const jobs = join(dirname(launcher.stateFiles[0]), "jobs");
-  await until("a sweep", () => readdirSync(jobs).length === 2);
+  await until("a sweep", () => readdirSync(jobs).filter((name) => name.endsWith(".log")).length === 1);
   assert.equal((await client.ask("status", { jobId })).stdout, "lasting\n");
 });
 

@@ -68,7 +68,7 @@ test("a failure to start is reported in the stream", async (t) => {
     [{ cwd: "/nope" }, "no such path: /nope"],
     [{ source: "a\0b" }, "the command contains a NUL byte"],
     [{ env: { "A=B": "c" } }, '"A=B" cannot name an environment variable'],
-    [{ source: ":".repeat(200_000) }, "the command or its environment is too long"],
+    [{ env: { A: ":".repeat(200_000) } }, "the command or its environment is too long"],
   ]) {
     const [failure, exit, ...more] = await eventsOf(shell.exec({ id: "x", source: "true", ...request }));
     assert.ok(text(failure).startsWith(`spawn failed: ${reason}`), text(failure));

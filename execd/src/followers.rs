@@ -10,11 +10,14 @@ use std::os::fd::AsFd;
 use bytes::Bytes;
 use ipc::Channel;
 use ipc::frame::Outgoing;
-use ipc::jobs::{Error, Event, Info, Outcome, Position, Reply, Update};
+use ipc::jobs::{Error, Event, Outcome, Position, Reply, Update};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::calls::refuse;
 use crate::log::{Cursor, Log, Stream};
+use crate::record::Record;
+use crate::reply::refuse;
+
+const MAX_FOLLOWERS: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub enum Wanted {
@@ -27,6 +30,8 @@ struct Follower {
     call: Channel,
     unsent: VecDeque<Outgoing>,
     cursor: Cursor,
+    /// It was told that events up to this seq may be missing.
+    known_gaps_to: u64,
     is_snapshot: bool,
     has_room: bool,
     /// Its last update is in `unsent`.
@@ -41,17 +46,23 @@ pub struct Followers {
 }
 
 impl Followers {
-    pub fn add(&mut self, call: Channel, wanted: Wanted, log: &Log, info: &Info) {
-        let cursor = match wanted {
+    pub fn add(&mut self, call: Channel, wanted: Wanted, record: &Record) {
+        let Some(call) = self.admit(call) else { return };
+        let (log, info) = (&record.log, record.info());
+        let (cursor, known_gaps_to) = match wanted {
             Wanted::From(Position::After(seq))
                 if seq < log.whole_after() && info.exit.is_none() =>
             {
                 return refuse(&call, Error::Truncated);
             }
-            Wanted::From(Position::After(seq)) => Cursor::after(seq),
-            Wanted::From(Position::Oldest) => Cursor::after(log.whole_after()),
-            Wanted::From(Position::Tail) => log.end(info.last_seq),
-            Wanted::Snapshot => Cursor::after(0),
+            Wanted::From(Position::After(seq)) => (Cursor::after(seq), 0),
+            Wanted::From(Position::Tail) if info.exit.is_some() => {
+                (Cursor::after(info.last_seq), 0)
+            }
+            Wanted::From(Position::Tail) => (log.end(), 0),
+            Wanted::From(Position::Oldest) | Wanted::Snapshot => {
+                (Cursor::after(0), log.whole_after())
+            }
         };
         let Ok(reply) = Outgoing::new(&Reply::Ok(info)) else { return };
         let is_snapshot = matches!(wanted, Wanted::Snapshot);
@@ -59,6 +70,7 @@ impl Followers {
             call,
             unsent: [reply].into(),
             cursor,
+            known_gaps_to,
             is_snapshot,
             has_room: true,
             is_finished: false,
@@ -66,7 +78,16 @@ impl Followers {
     }
 
     pub fn add_at_end(&mut self, call: Channel) {
-        self.awaiting_end.push(call);
+        let admitted = self.admit(call);
+        self.awaiting_end.extend(admitted);
+    }
+
+    fn admit(&self, call: Channel) -> Option<Channel> {
+        if self.active.len() + self.awaiting_end.len() < MAX_FOLLOWERS {
+            return Some(call);
+        }
+        refuse(&call, Error::Failed(format!("a job may have at most {MAX_FOLLOWERS} readers")));
+        None
     }
 
     pub fn take_awaiting_end(&mut self) -> Vec<Channel> {
@@ -97,15 +118,16 @@ impl Followers {
         }
     }
 
-    /// Offers the output that has just been logged as `seq`.
-    pub fn offer(&mut self, seq: u64, stream: Stream, output: Bytes, log: &Log) {
-        let update = output_update(seq, stream, output);
+    /// Offers the output that has just been logged.
+    pub fn offer(&mut self, stream: Stream, output: Bytes, log: &Log) {
+        let seq = log.last_seq();
+        let update = Ok(output_update(seq, stream, output));
         for follower in &mut self.active {
             if follower.has_room
                 && follower.cursor.next_seq == seq
                 && follower.queue(&update).is_ok()
             {
-                follower.cursor = log.end(seq);
+                follower.cursor = log.end();
             }
         }
     }
@@ -113,13 +135,14 @@ impl Followers {
     /// Ends every stream here, without an exit.
     pub fn dismiss(&mut self) {
         self.awaiting_end.drain(..).for_each(|call| refuse(&call, Error::Unknown));
-        self.active
-            .retain_mut(|follower| follower.is_finished || follower.finish(Update::End).is_ok());
+        self.active.retain_mut(|follower| {
+            follower.is_finished || follower.finish(Ok(Update::Disposed)).is_ok()
+        });
     }
 
     /// Sends as much as each follower takes, and drops those that are done or gone.
-    pub fn advance(&mut self, log: &Log, info: &Info) {
-        self.active.retain_mut(|follower| match follower.advance(log, info) {
+    pub fn advance(&mut self, record: &Record) {
+        self.active.retain_mut(|follower| match follower.advance(record) {
             Ok(()) => !follower.is_finished,
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         });
@@ -143,7 +166,7 @@ impl Followers {
 }
 
 impl Follower {
-    fn advance(&mut self, log: &Log, info: &Info) -> io::Result<()> {
+    fn advance(&mut self, record: &Record) -> io::Result<()> {
         loop {
             while let Some(frame) = self.unsent.front_mut() {
                 if frame.write_to(self.call.as_fd())? {
@@ -153,50 +176,53 @@ impl Follower {
             if self.is_finished {
                 return Ok(());
             }
-            self.queue_next(log, info)?;
+            self.queue_next(record)?;
             if self.unsent.is_empty() {
                 return Ok(());
             }
         }
     }
 
-    fn queue_next(&mut self, log: &Log, info: &Info) -> io::Result<()> {
-        if !self.is_snapshot && self.cursor.next_seq <= log.whole_after() {
-            return self.finish(Update::Failed(Error::Truncated));
+    fn queue_next(&mut self, record: &Record) -> io::Result<()> {
+        let Record { log, header, .. } = record;
+        if log.whole_after() > self.known_gaps_to && self.cursor.next_seq <= log.whole_after() {
+            return self.finish(Err(Error::Truncated));
         }
         match log.next(&mut self.cursor) {
-            Ok(Some(record)) => {
-                return self.queue(&output_update(record.seq, record.stream, record.output.into()));
+            Ok(Some(next)) => {
+                return self.queue(&Ok(output_update(next.seq, next.stream, next.output.into())));
             }
+            Ok(None) if self.cursor.next_seq <= log.last_seq() => self.cursor = log.end(),
             Ok(None) => {}
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                return self.finish(Err(Error::Truncated));
+            }
             Err(error) => {
-                return self.finish(Update::Failed(Error::Failed(format!(
-                    "cannot read the log: {error}"
-                ))));
+                return self.finish(Err(Error::Failed(format!("cannot read the log: {error}"))));
             }
         }
-        if let Some(exit) = info.exit {
-            // Nobody knows how far a lost job got, so its exit follows whatever was seen.
+        if let Some(exit) = header.exit {
+            // The log of a lost job may be behind what was seen of it.
             let seq = match exit.outcome {
-                Outcome::Lost => info.last_seq.max(self.cursor.next_seq),
-                _ => info.last_seq,
+                Outcome::Lost => self.cursor.next_seq,
+                _ => log.last_seq() + 1,
             };
             if self.cursor.next_seq <= seq {
-                self.queue(&Update::Event { seq, event: Event::Exit(exit) })?;
+                self.queue(&Ok(Update::Event { seq, event: Event::Exit(exit) }))?;
             }
         }
-        if info.exit.is_some() || self.is_snapshot {
-            self.finish(Update::End)?;
+        if header.exit.is_some() || self.is_snapshot {
+            self.finish(Ok(Update::End))?;
         }
         Ok(())
     }
 
-    fn queue(&mut self, update: &Update) -> io::Result<()> {
+    fn queue(&mut self, update: &Reply<Update>) -> io::Result<()> {
         self.unsent.push_back(Outgoing::new(update)?);
         Ok(())
     }
 
-    fn finish(&mut self, update: Update) -> io::Result<()> {
+    fn finish(&mut self, update: Reply<Update>) -> io::Result<()> {
         self.is_finished = true;
         self.queue(&update)
     }

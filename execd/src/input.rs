@@ -6,11 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytes::{Buf, Bytes};
 use ipc::Channel;
-use ipc::jobs::{Error, Reply, Stdin, StdinState, WindowSize};
+use ipc::jobs::{self, Error, Reply, Stdin, StdinState, WindowSize};
 use rustix::io::Errno;
 use rustix::termios::{self, SpecialCodeIndex, Winsize};
 
-use crate::calls::{answer, refuse};
+use crate::reply::{answer, refuse};
 
 /// Callers await each write, so these are reached only by many callers or impatient ones.
 const MAX_WAITING_WRITES: usize = 256;
@@ -32,11 +32,10 @@ pub struct Input {
 
 impl Input {
     pub fn new(sink: Option<OwnedFd>, stdin: Stdin) -> Self {
-        let is_terminal = matches!(stdin, Stdin::Terminal(_));
-        let (state, waiting) = match stdin {
-            Stdin::Null => (StdinState::Absent, VecDeque::new()),
-            Stdin::Bytes(data) => (StdinState::Absent, [Write { data, caller: None }].into()),
-            Stdin::Pipe | Stdin::Terminal(_) => (StdinState::Open, VecDeque::new()),
+        let (is_terminal, state) = (matches!(stdin, Stdin::Terminal(_)), first_state(&stdin));
+        let waiting = match stdin {
+            Stdin::Bytes(data) => [Write { data, caller: None }].into(),
+            _ => VecDeque::new(),
         };
         Self { sink, is_terminal, last_byte: None, state, waiting }
     }
@@ -96,7 +95,7 @@ impl Input {
         while let Some(write) = self.waiting.front_mut() {
             if write.data.is_empty() {
                 if let Some(caller) = self.waiting.pop_front().and_then(|write| write.caller) {
-                    answer(&caller, Ok(()));
+                    answer::<jobs::Write>(&caller, Ok(()));
                 }
                 continue;
             }
@@ -117,6 +116,13 @@ impl Input {
         for caller in self.waiting.drain(..).filter_map(|write| write.caller) {
             refuse(&caller, error.clone());
         }
+    }
+}
+
+pub fn first_state(stdin: &Stdin) -> StdinState {
+    match stdin {
+        Stdin::Null | Stdin::Bytes(_) => StdinState::Absent,
+        Stdin::Pipe | Stdin::Terminal(_) => StdinState::Open,
     }
 }
 

@@ -3,38 +3,29 @@
 use std::io::{self, ErrorKind};
 
 use ipc::config::ExecdConfig;
+use ipc::jobs::{Request, Start};
 use nix::sys::prctl;
 use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::signalfd::SignalFd;
 use rustix::event::{PollFd, PollFlags};
 
+use crate::job::Tools;
 use crate::launch::Launcher;
-use crate::pool::Roster;
 use crate::registry::Registry;
-use crate::{calls, sys};
+use crate::roster::Roster;
+use crate::{route, start, sys};
 
 /// A keeper that has grown past this leaves, which returns its memory. It would also distort
 /// the next job's peak, which the kernel starts from the peak of the process that spawns it.
 const MAX_REUSED_KIB: i64 = 8 << 10;
 
-pub struct Keeper<'a> {
-    pub config: &'a ExecdConfig,
-    pub registry: Registry,
-    pub launcher: Launcher<'a>,
-    pub child_exits: SignalFd,
-}
-
-pub fn run(config: &ExecdConfig, roster: &Roster) -> io::Result<()> {
+/// An error means that this keeper can no longer look after its job.
+pub fn run(config: &ExecdConfig, registry: Registry<'_>, roster: &Roster) -> io::Result<()> {
     nix::unistd::setsid()?;
     // A job's orphans stay its keeper's descendants, which is how signals find them.
     prctl::set_child_subreaper(true)?;
     sys::block_and_reset_signals()?;
-    let keeper = Keeper {
-        config,
-        registry: Registry::open()?,
-        launcher: Launcher::new(config)?,
-        child_exits: sys::child_exits()?,
-    };
+    let (launcher, child_exits) = (Launcher::new(config)?, sys::child_exits()?);
+    let tools = Tools { config, registry, launcher, child_exits };
 
     loop {
         let mut fds =
@@ -43,7 +34,7 @@ pub fn run(config: &ExecdConfig, roster: &Roster) -> io::Result<()> {
         if !fds[0].revents().is_empty() && roster.is_dismissed() {
             return Ok(());
         }
-        let call = match config.calls.accept() {
+        let mut call = match config.calls.accept() {
             Ok(call) => call,
             Err(error) => match error.kind() {
                 ErrorKind::WouldBlock | ErrorKind::InvalidData => continue,
@@ -52,7 +43,14 @@ pub fn run(config: &ExecdConfig, roster: &Roster) -> io::Result<()> {
             },
         };
         roster.report(false);
-        calls::serve(&keeper, call)?;
+        match call.recv() {
+            Ok(Request::Start(Start(spec))) => {
+                start::start(&tools, *spec, call).map_or(Ok(()), |job| job.serve())?;
+                tools.registry.sweep_if_crowded()?;
+            }
+            Ok(request) => route::serve(&tools.registry, request, call),
+            Err(error) => tracing::debug!("a call came without its request: {error}"),
+        }
         if getrusage(UsageWho::RUSAGE_SELF)?.max_rss() > MAX_REUSED_KIB {
             return Ok(());
         }

@@ -3,25 +3,32 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ipc::config::ExecdConfig;
 use ipc::jobs::{JobSpec, Program, Stdin, WindowSize};
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::unistd::Pid;
+use rustix::fs::MemfdFlags;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions};
 
 use crate::cgroup::Cgroup;
+use crate::strays::Mark;
 use crate::sys::{self, Step};
 use crate::{identity, input};
 
 /// The most there is: short of memory, the kernel kills any command before a part of the daemon.
 const COMMAND_OOM_SCORE_ADJ: &[u8] = b"1000";
+/// Linux allows no longer argument, with its terminator.
+const MAX_ARGUMENT_BYTES: usize = 128 << 10;
+/// What the shell gets in place of source that is too long, and what is put before that source. The
+/// shell opens the file anew, and no line moves.
+const RUN_SCRIPT: [&str; 2] = [". /proc/self/fd/3", "exec 3<&-; "];
 
 /// The keeper's ends of a job's standard descriptors, all non-blocking.
 #[derive(Default)]
@@ -68,14 +75,30 @@ impl<'a> Launcher<'a> {
         Ok(Self { config, null, oom_score: oom_score.ok() })
     }
 
-    pub fn launch(&self, spec: &JobSpec, cgroup: Option<&Cgroup>) -> Result<(Pid, Ends), Failure> {
-        let cwd = spec.cwd.as_ref().map_or(self.config.default_cwd.as_path(), Path::new);
+    pub fn directory<'s>(&'s self, spec: &'s JobSpec) -> &'s Path {
+        spec.cwd.as_ref().map_or(&self.config.default_cwd, Path::new)
+    }
+
+    pub fn executable<'s>(&'s self, spec: &'s JobSpec) -> &'s OsStr {
+        match &spec.program {
+            Program::Shell(_) => spec.shell.as_ref().map_or(self.config.shell.as_ref(), OsStr::new),
+            Program::Argv(words) => words.first().map_or("", String::as_str).as_ref(),
+        }
+    }
+
+    pub fn launch(
+        &self,
+        spec: &JobSpec,
+        mark: Mark,
+        cgroup: Option<&Cgroup>,
+    ) -> Result<(Pid, Ends), Failure> {
+        let cwd = self.directory(spec);
         if !cwd.is_absolute() {
             let reason = format!("Invalid path (must be absolute): {}", cwd.display());
             return Err(Failure { is_about_cwd: true, ..Failure::invalid(reason) });
         }
         let cwd_string = c_string(cwd.as_os_str().as_bytes(), "the directory")?;
-        let (argv, env) = (self.argv(&spec.program)?, self.env(spec)?);
+        let (mut argv, env) = (self.argv(spec)?, self.env(spec)?);
         let procs = cgroup.map(Cgroup::open_procs).transpose()?;
 
         identity::as_workspace_user(|| {
@@ -84,6 +107,13 @@ impl<'a> Launcher<'a> {
                 Stdin::Null => open_pipes(false)?,
                 Stdin::Bytes(_) | Stdin::Pipe => open_pipes(true)?,
             };
+            let script = match (&spec.program, argv.last_mut()) {
+                (Program::Shell(source), Some(last)) if source.len() >= MAX_ARGUMENT_BYTES => {
+                    *last = c_string(RUN_SCRIPT[0], "the command")?;
+                    Some(write_script(source)?)
+                }
+                _ => None,
+            };
             let command = sys::Command {
                 argv: &argv,
                 env: &env,
@@ -91,14 +121,19 @@ impl<'a> Launcher<'a> {
                 stdio: theirs
                     .each_ref()
                     .map(|fd| fd.as_ref().map_or(self.null.as_fd(), AsFd::as_fd)),
+                script: script.as_ref().map(AsFd::as_fd),
+                mark: mark.limit(),
                 terminal: matches!(spec.stdin, Stdin::Terminal(_)),
                 open_files: self.config.open_files,
                 cgroup: procs.as_ref().map(AsFd::as_fd),
             };
             let spawned = self.with_command_oom_score(|| sys::spawn(&command));
-            spawned
-                .map(|pid| (pid, ends))
-                .map_err(|(step, errno)| explain(step, errno, cwd, &argv[0]))
+            spawned.map(|pid| (pid, ends)).map_err(|(step, mut errno)| {
+                if (step, errno) == (Step::Execute, Errno::EACCES) && is_nowhere(&command, cwd) {
+                    errno = Errno::ENOENT;
+                }
+                explain(step, errno, cwd, &argv[0])
+            })
         })
     }
 
@@ -111,10 +146,10 @@ impl<'a> Launcher<'a> {
         result
     }
 
-    fn argv(&self, program: &Program) -> Result<Vec<CString>, Failure> {
-        let words = match program {
+    fn argv(&self, spec: &JobSpec) -> Result<Vec<CString>, Failure> {
+        let words = match &spec.program {
             Program::Shell(source) => {
-                vec![self.config.shell.as_os_str().as_bytes(), b"-c", source.as_bytes()]
+                vec![self.executable(spec).as_bytes(), b"-c", source.as_bytes()]
             }
             Program::Argv(words) if words.is_empty() => {
                 return Err(Failure::invalid("no program was named".into()));
@@ -150,6 +185,21 @@ impl<'a> Launcher<'a> {
 
 fn c_string(bytes: impl Into<Vec<u8>>, what: &str) -> Result<CString, Failure> {
     CString::new(bytes).map_err(|_| Failure::invalid(format!("{what} contains a NUL byte")))
+}
+
+fn write_script(source: &str) -> io::Result<OwnedFd> {
+    let mut file = File::from(rustix::fs::memfd_create("source", MemfdFlags::CLOEXEC)?);
+    write!(file, "{}{source}", RUN_SCRIPT[1])?;
+    Ok(rustix::io::fcntl_dupfd_cloexec(file, 4)?)
+}
+
+/// Whether no entry of `PATH` shows the program. `execvp` blames any entry that it could not enter.
+fn is_nowhere(command: &sys::Command<'_>, cwd: &Path) -> bool {
+    let name = command.argv[0].as_bytes();
+    let path = command.env.iter().find_map(|variable| variable.as_bytes().strip_prefix(b"PATH="));
+    let has_it = |entry| cwd.join::<PathBuf>(entry).join(OsStr::from_bytes(name)).is_file();
+    !name.contains(&b'/')
+        && path.is_some_and(|path| !std::env::split_paths(OsStr::from_bytes(path)).any(has_it))
 }
 
 fn explain(step: Step, errno: Errno, cwd: &Path, program: &CString) -> Failure {

@@ -3,10 +3,22 @@
 //! execd itself only keeps a few spare *keepers* forked. A keeper takes a call from the link and
 //! serves it to the end; for a start, that is the whole life of the job. Jobs are found through
 //! files, so nothing is lost, or even delayed, when execd dies.
+//!
+//! Imports point down this list:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `pool` | execd's own loop |
+//! | `keeper`, `clerk`, `witness` | The processes that it forks |
+//! | `start`, `job`, `route` | A new job, its life, and calls about other jobs |
+//! | `launch`, `processes`, `input`, `output`, `followers` | The parts of a running job |
+//! | `registry`, `record`, `log` | What is kept of jobs |
 
-mod calls;
+mod audit;
 mod cgroup;
+mod clerk;
 mod descendants;
+mod door;
 mod followers;
 mod identity;
 mod input;
@@ -17,9 +29,16 @@ mod log;
 mod output;
 mod pool;
 mod processes;
+mod record;
 mod registry;
+mod reply;
+mod roster;
+mod route;
+mod start;
+mod strays;
 mod sys;
 mod witness;
+mod words;
 
 use std::os::fd::AsFd;
 

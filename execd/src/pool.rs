@@ -1,65 +1,48 @@
-//! execd's own loop: it keeps spare keepers and the witness alive, and has old logs swept.
+//! execd's own loop: it keeps spare keepers, the clerk and the witness alive.
 //!
-//! It touches neither the mount nor a job, so nothing that a command does can stall it.
+//! It touches neither the mount, nor the disk, nor a job, so nothing can stall it.
 
 use std::collections::HashSet;
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use ipc::config::ExecdConfig;
 use ipc::control::{Order, Report};
+use ipc::jobs::Error;
 use ipc::{Channel, Fd};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpid, getppid};
 use rustix::event::{PollFd, PollFlags};
-use rustix::net::{RecvFlags, SendFlags};
 
-use crate::registry::Registry;
+use crate::clerk::{self, Errand};
+use crate::registry::{Registry, Shelf};
+use crate::reply::refuse;
+use crate::roster::{self, Reports, Roster};
 use crate::sys::{self, Reaped};
-use crate::{calls, identity, keeper, witness};
+use crate::{identity, keeper, witness};
 
 /// With two, jobs that follow one another cause no fork.
 const MAX_SPARES: usize = 2;
+const MAX_KEEPERS: usize = 4096;
 const RETRY_DELAY: Duration = Duration::from_millis(100);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
-
-/// A keeper's end of the socket that all keepers share with execd. It is readable when a spare
-/// should leave: there are too many, or execd is gone.
-pub struct Roster(Fd);
-
-impl Roster {
-    pub fn report(&self, spare: bool) {
-        let pid = getpid().as_raw();
-        let report = if spare { pid } else { -pid };
-        let _ = rustix::net::send(&self.0, &report.to_ne_bytes(), SendFlags::NOSIGNAL);
-    }
-
-    /// Only one spare gets each dismissal.
-    pub fn is_dismissed(&self) -> bool {
-        rustix::net::recv(&self.0, &mut [0], RecvFlags::DONTWAIT) != Err(rustix::io::Errno::AGAIN)
-    }
-}
-
-impl AsFd for Roster {
-    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
 
 pub struct Pool {
     config: ExecdConfig,
     control: Channel,
     child_exits: SignalFd,
-    reports: Fd,
+    reports: Reports,
     roster: Roster,
+    shelf: Shelf,
+    keepers: HashSet<Pid>,
     spares: HashSet<Pid>,
     witness: Option<Pid>,
-    sweeper: Option<Pid>,
-    sweep_at: Option<Instant>,
+    /// With a non-blocking channel for errands.
+    clerk: Option<(Pid, Channel)>,
     /// No forks until then: one failed, or a child did.
     retry_at: Option<Instant>,
     fork_error: Option<io::Error>,
@@ -67,17 +50,18 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(config: ExecdConfig, control: Channel) -> io::Result<Self> {
-        let (reports, roster) = ipc::link::packet_pair()?;
+        let (reports, roster) = roster::pair()?;
         Ok(Self {
             config,
             control,
             child_exits: sys::child_exits()?,
             reports,
-            roster: Roster(roster),
+            roster,
+            shelf: Shelf::new()?,
+            keepers: HashSet::new(),
             spares: HashSet::new(),
             witness: None,
-            sweeper: None,
-            sweep_at: Some(Instant::now() + SWEEP_INTERVAL),
+            clerk: None,
             retry_at: None,
             fork_error: None,
         })
@@ -96,6 +80,7 @@ impl Pool {
             if reported || child_ended {
                 self.read_reports();
             }
+            // The kernel answers this from memory.
             if std::env::current_dir().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
                 let reason = format!("{:?} was removed, so no job can start", self.config.jobs_dir);
                 return Ok(self.control.send(&Report::Fatal(reason))?);
@@ -103,27 +88,31 @@ impl Pool {
             if child_ended {
                 self.reap()?;
             }
-            if let Some(error) = self.fork_error.as_ref().filter(|_| called) {
-                calls::serve_without_keeper(&self.config, error);
-            }
             if self.retry_at.is_none_or(|at| at <= Instant::now()) {
                 self.fork_error = self.fork_missing().err();
                 self.retry_at = self.fork_error.is_some().then(|| Instant::now() + RETRY_DELAY);
+            }
+            if let Some(why) = self.why_no_keeper().filter(|_| called) {
+                self.pass_to_clerk(why);
             }
             ready = self.wait()?;
         }
     }
 
+    fn why_no_keeper(&self) -> Option<String> {
+        let error = self.fork_error.as_ref().filter(|_| self.spares.is_empty())?;
+        Some(format!("cannot create a process: {error}"))
+    }
+
     fn wait(&self) -> io::Result<[bool; 4]> {
-        let unserved = self.fork_error.is_some() && self.spares.is_empty();
         let mut fds = [
             PollFd::new(&self.control, PollFlags::IN),
             PollFd::new(&self.reports, PollFlags::IN),
             PollFd::new(&self.child_exits, PollFlags::IN),
             PollFd::new(&self.config.calls, PollFlags::IN),
         ];
-        let watched = if unserved { 4 } else { 3 };
-        sys::poll_until(&mut fds[..watched], self.retry_at.or(self.sweep_at))?;
+        let watched = if self.why_no_keeper().is_some() { 4 } else { 3 };
+        sys::poll_until(&mut fds[..watched], self.retry_at)?;
         Ok(fds.map(|fd| !fd.revents().is_empty()))
     }
 
@@ -141,79 +130,122 @@ impl Pool {
         }
     }
 
+    fn pass_to_clerk(&self, why: String) {
+        let Ok(call) = self.config.calls.accept() else { return };
+        let errand = |call| Errand::Serve { call: Fd::new(call), why_no_keeper: why.clone() };
+        if !call.socket().try_clone().is_ok_and(|call| self.tell_clerk(&errand(call))) {
+            refuse(&call, Error::Failed(why));
+        }
+    }
+
+    fn tell_clerk(&self, errand: &Errand) -> bool {
+        self.clerk.as_ref().is_some_and(|(_, errands)| errands.send(errand).is_ok())
+    }
+
     fn read_reports(&mut self) {
-        let mut report = [0; 4];
-        while rustix::net::recv(&self.reports, &mut report, RecvFlags::DONTWAIT).is_ok() {
-            let report = i32::from_ne_bytes(report);
-            if report < 0 {
-                self.spares.remove(&Pid::from_raw(-report));
-                self.sweep_soon();
-            } else if self.spares.insert(Pid::from_raw(report)) && self.spares.len() > MAX_SPARES {
-                let _ = rustix::net::send(&self.reports, &[0], SendFlags::DONTWAIT);
+        while let Some((keeper, is_spare)) = self.reports.next() {
+            if !is_spare {
+                self.spares.remove(&keeper);
+            } else if self.spares.insert(keeper) && self.spares.len() > MAX_SPARES {
+                self.reports.dismiss_one();
             }
         }
     }
 
     fn reap(&mut self) -> io::Result<()> {
         self.child_exits.read_signal()?;
+        let mut may_have_lost_a_job = false;
         while let Reaped::Child { pid, status, .. } = sys::reap() {
             // Its last report must not be read after it has been forgotten.
             self.read_reports();
-            if self.sweeper.take_if(|sweeper| *sweeper == pid).is_some() {
-                if !status.success() {
-                    self.sweep_soon();
-                }
+            let (was_keeper, was_spare) = (self.keepers.remove(&pid), self.spares.remove(&pid));
+            let name = if self.witness.take_if(|witness| *witness == pid).is_some() {
+                "the witness"
+            } else if self.clerk.take_if(|(clerk, _)| *clerk == pid).is_some() {
+                "the clerk"
+            } else if status.success() {
                 continue;
+            } else {
+                "a keeper"
+            };
+            tracing::warn!("{name} (pid {pid}) ended with {status}");
+            if was_keeper && !was_spare {
+                may_have_lost_a_job = true;
+            } else {
+                self.retry_at = Some(Instant::now() + RETRY_DELAY);
             }
-            let was_witness = self.witness.take_if(|witness| *witness == pid).is_some();
-            let was_spare = self.spares.remove(&pid);
-            if was_witness || !status.success() {
-                let name = if was_witness { "the witness" } else { "a keeper" };
-                tracing::warn!("{name} (pid {pid}) ended with {status}");
-                if was_witness || was_spare {
-                    self.retry_at = Some(Instant::now() + RETRY_DELAY);
-                }
-            }
+        }
+        if may_have_lost_a_job {
+            self.tell_clerk(&Errand::Sweep);
         }
         Ok(())
     }
 
-    fn sweep_soon(&mut self) {
-        self.sweep_at.get_or_insert_with(|| Instant::now() + SWEEP_INTERVAL);
+    /// A failure of one does not keep the others from being tried.
+    fn fork_missing(&mut self) -> io::Result<()> {
+        self.fork_spare().and(self.fork_clerk()).and(self.fork_witness())
     }
 
-    fn fork_missing(&mut self) -> io::Result<()> {
-        if self.spares.is_empty() {
-            let serve = || keeper::run(&self.config, &self.roster).map(|()| true);
-            self.spares.insert(self.fork(c"computerd-keep", serve)?);
+    fn fork_spare(&mut self) -> io::Result<()> {
+        if !self.spares.is_empty() {
+            return Ok(());
         }
+        if self.keepers.len() >= MAX_KEEPERS {
+            return Err(io::Error::other(format!("at most {MAX_KEEPERS} jobs may run at once")));
+        }
+        let work = || keeper::run(&self.config, self.registry()?, &self.roster);
+        let keeper = self.fork(c"computerd-keep", self.errands(), work)?;
+        self.keepers.insert(keeper);
+        self.spares.insert(keeper);
+        Ok(())
+    }
+
+    fn fork_clerk(&mut self) -> io::Result<()> {
+        if self.clerk.is_none() {
+            let (ours, theirs) = UnixStream::pair()?;
+            ours.set_nonblocking(true)?;
+            let work = || clerk::run(&self.registry()?, Channel::new(theirs));
+            let pid = self.fork(c"computerd-clerk", Some(ours.as_fd()), work)?;
+            self.clerk = Some((pid, Channel::new(ours)));
+        }
+        Ok(())
+    }
+
+    fn fork_witness(&mut self) -> io::Result<()> {
         if let (None, Some(calls)) = (self.witness, &self.config.witness) {
             let execd = getpid();
-            self.witness = Some(self.fork(c"computerd-watch", || {
+            self.witness = Some(self.fork(c"computerd-watch", self.errands(), || {
                 identity::use_workspace_files();
                 prctl::set_pdeathsig(Signal::SIGKILL)?;
                 if getppid() == execd {
                     witness::serve(calls.clone(), self.config.mount_point.clone());
                 }
-                Ok(true)
+                Ok(())
             })?);
-        }
-        if self.sweep_at.is_some_and(|at| at <= Instant::now()) {
-            if self.sweeper.is_none() {
-                self.sweeper = Some(self.fork(c"computerd-sweep", || Registry::open()?.sweep())?);
-            }
-            self.sweep_at = None;
         }
         Ok(())
     }
 
-    /// The child exits 0 if `work` is complete.
-    fn fork(&self, name: &CStr, work: impl FnOnce() -> io::Result<bool>) -> io::Result<Pid> {
-        let withheld = [self.control.as_fd(), self.reports.as_fd(), self.child_exits.as_fd()];
-        sys::fork(&withheld, || {
+    /// Only for a child.
+    fn registry(&self) -> io::Result<Registry<'_>> {
+        Registry::open(&self.shelf, self.config.log_total_bytes)
+    }
+
+    fn errands(&self) -> Option<BorrowedFd<'_>> {
+        self.clerk.as_ref().map(|(_, errands)| errands.as_fd())
+    }
+
+    /// The child does not hold execd's end of any socket, such as that for `errands`.
+    fn fork(
+        &self,
+        name: &CStr,
+        errands: Option<BorrowedFd<'_>>,
+        work: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<Pid> {
+        let own = [self.control.as_fd(), self.reports.as_fd(), self.child_exits.as_fd()];
+        sys::fork(&Vec::from_iter(own.into_iter().chain(errands)), || {
             let result = sys::set_title(name).and_then(|()| work());
-            let complete = result.inspect_err(|error| tracing::error!("{name:?}: {error}"));
-            i32::from(!complete.unwrap_or(false))
+            i32::from(result.inspect_err(|error| tracing::error!("{name:?}: {error}")).is_err())
         })
     }
 }

@@ -3,16 +3,20 @@
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
-use ipc::jobs::{Cause, Exit, JobSpec, Outcome, Usage};
+use ipc::jobs::{Cause, Error, Exit, Outcome, Reply, Usage};
 use libc::{SIGCONT, SIGKILL, SIGTERM};
-use nix::unistd::Pid;
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::{Pid, getpid};
+use rustix::event::{PollFd, PollFlags};
 
 use crate::cgroup::Cgroup;
-use crate::descendants;
+use crate::descendants::{self, Refused};
 use crate::sys::{self, Reaped};
 
-/// A process may change its group just as it is signalled, so SIGKILL is sent until none is left.
-const KILL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a kill waits for the processes to go. One that is stuck in the kernel takes longer.
+const KILL_PATIENCE: Duration = Duration::from_secs(1);
+/// Between rounds of SIGKILL, unless a child ends first: during that wait, and after it.
+const KILL_INTERVALS: [Duration; 2] = [Duration::from_millis(5), Duration::from_secs(1)];
 
 pub struct Processes {
     /// The first process while it runs, then how it ended.
@@ -25,14 +29,16 @@ pub struct Processes {
     timed_out: bool,
     grace: Duration,
     kill_at: Option<Instant>,
+    is_being_killed: bool,
 }
 
 impl Processes {
     pub fn new(
         leader: Result<Pid, Outcome>,
         cgroup: Option<Cgroup>,
-        spec: &JobSpec,
         started: Instant,
+        timeout: Option<Duration>,
+        grace: Duration,
     ) -> Self {
         let mut processes = Self {
             leader,
@@ -40,10 +46,11 @@ impl Processes {
             cgroup,
             started,
             usage: Usage::default(),
-            timeout_at: spec.timeout.and_then(|timeout| started.checked_add(timeout)),
+            timeout_at: timeout.and_then(|timeout| started.checked_add(timeout)),
             timed_out: false,
-            grace: spec.grace,
+            grace,
             kill_at: None,
+            is_being_killed: false,
         };
         if leader.is_err() {
             // There may never have been a child, and then no SIGCHLD comes.
@@ -78,20 +85,46 @@ impl Processes {
         };
     }
 
-    pub fn signal(&mut self, signal: i32) {
-        if self.any_left {
-            descendants::signal(self.leader.ok(), signal);
+    pub fn signal(&mut self, signal: i32, child_exits: &SignalFd) -> Reply<()> {
+        if !(1..=libc::SIGRTMAX()).contains(&signal) {
+            return Err(Error::Invalid(format!("there is no signal {signal}")));
         }
-        if signal == SIGKILL {
-            self.kill_at = Some(Instant::now() + KILL_INTERVAL);
+        let sent = match signal {
+            _ if !self.any_left => return Err(Error::Ended),
+            SIGKILL => self.kill(child_exits),
+            _ => descendants::signal(self.leader.ok(), &[signal]),
+        };
+        sent.map_err(|Refused(pid)| {
+            Error::Failed(format!("process {pid} of the job belongs to another user"))
+        })
+    }
+
+    /// A process may fork and change its group just as it is killed, so this goes on until none is
+    /// left.
+    fn kill(&mut self, child_exits: &SignalFd) -> Result<(), Refused> {
+        let give_up_at = Instant::now() + KILL_PATIENCE;
+        while self.any_left && Instant::now() < give_up_at {
+            self.kill_once()?;
+            let mut ended = [PollFd::new(child_exits, PollFlags::IN)];
+            let _ = sys::poll_until(&mut ended, Some(Instant::now() + KILL_INTERVALS[0]));
+            let _ = child_exits.read_signal();
+            self.reap();
         }
+        Ok(())
+    }
+
+    fn kill_once(&mut self) -> Result<(), Refused> {
+        self.is_being_killed = true;
+        self.kill_at = Some(Instant::now() + KILL_INTERVALS[1]);
+        // First, or it could see a child die and carry on with its next command.
+        let leader = self.leader.map_or(Ok(()), descendants::kill);
+        descendants::kill_below(vec![getpid()]).and(leader)
     }
 
     /// SIGTERM now, and SIGKILL after `grace`.
     pub fn terminate(&mut self, grace: Duration) {
-        self.signal(SIGTERM);
-        // A stopped process would not see it.
-        self.signal(SIGCONT);
+        // A stopped process would not see the first.
+        let _ = descendants::signal(self.leader.ok(), &[SIGTERM, SIGCONT]);
         self.kill_at =
             [self.kill_at, Instant::now().checked_add(grace)].into_iter().flatten().min();
     }
@@ -100,14 +133,15 @@ impl Processes {
         [self.timeout_at, self.kill_at].into_iter().flatten().min().filter(|_| self.any_left)
     }
 
-    pub fn meet_deadline(&mut self) {
+    pub fn meet_deadline(&mut self, child_exits: &SignalFd) {
         let now = Instant::now();
         if self.timeout_at.take_if(|at| *at <= now).is_some() && self.any_left {
             self.timed_out = true;
             self.terminate(self.grace);
         }
-        if self.kill_at.is_some_and(|at| at <= now) {
-            self.signal(SIGKILL);
+        if self.any_left && self.kill_at.is_some_and(|at| at <= now) {
+            // What has outlasted one wait is not waited for again.
+            let _ = if self.is_being_killed { self.kill_once() } else { self.kill(child_exits) };
         }
     }
 

@@ -71,9 +71,9 @@ pub fn child_exits() -> io::Result<SignalFd> {
 }
 
 /// Takes any signal number, real-time ones too. A negative `target` is a process group.
-pub fn kill(target: i32, signal: i32) {
+pub fn kill(target: i32, signal: i32) -> nix::Result<()> {
     // SAFETY: no memory is involved.
-    unsafe { libc::kill(target, signal) };
+    Errno::result(unsafe { libc::kill(target, signal) }).map(drop)
 }
 
 pub fn poll_until(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> io::Result<()> {
@@ -126,9 +126,13 @@ pub struct Command<'a> {
     pub cwd: &'a CStr,
     /// None of these is below 3.
     pub stdio: [BorrowedFd<'a>; 3],
+    /// Becomes descriptor 3, and is above it.
+    pub script: Option<BorrowedFd<'a>>,
     pub terminal: bool,
     /// The soft `RLIMIT_NOFILE`.
     pub open_files: u64,
+    /// The soft `RLIMIT_LOCKS`.
+    pub mark: u64,
     /// The `cgroup.procs` to join.
     pub cgroup: Option<BorrowedFd<'a>>,
 }
@@ -196,11 +200,17 @@ fn attach(command: &Command<'_>) -> nix::Result<()> {
     unistd::dup2_stdin(command.stdio[0])?;
     unistd::dup2_stdout(command.stdio[1])?;
     unistd::dup2_stderr(command.stdio[2])?;
+    // This fails only below a hard limit that someone has set, and a job can run without it.
+    let _ = setrlimit(Resource::RLIMIT_LOCKS, command.mark, libc::RLIM_INFINITY);
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, command.open_files.min(most), most)?;
     if command.terminal {
         rustix::process::ioctl_tiocsctty(command.stdio[0])
             .map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
+    }
+    if let Some(script) = command.script {
+        // SAFETY: this process has descriptors of its own, and uses none of them after this.
+        Errno::result(unsafe { libc::dup2(script.as_raw_fd(), 3) })?;
     }
     Ok(())
 }

@@ -8,7 +8,11 @@ use std::path::{Path, PathBuf};
 use ipc::Channel;
 use ipc::link::Acceptor;
 use ipc::witness::{Action, Repeat, Request};
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec, Timestamps};
+
+use crate::descendants;
 
 /// Runs in a process of its own, which dies with execd and is replaced if it ends.
 pub fn serve(calls: Acceptor, mount_point: PathBuf) {
@@ -74,13 +78,9 @@ fn repeat(dir: &OwnedFd, name: &str, action: Action) -> rustix::io::Result<()> {
 fn mapped_files(mount_point: &Path) -> io::Result<BTreeSet<String>> {
     let prefix = format!("{}/", mount_point.canonicalize()?.display());
     let mut files = BTreeSet::new();
-    for process in std::fs::read_dir("/proc")? {
-        let process = process?;
-        if !process.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit) {
-            continue;
-        }
+    for pid in descendants::all_pids() {
         // Another user's process, or one that has just ended.
-        let Ok(maps) = std::fs::read(process.path().join("maps")) else { continue };
+        let Ok(maps) = std::fs::read(format!("/proc/{pid}/maps")) else { continue };
         let maps = String::from_utf8_lossy(&maps);
         files.extend(maps.lines().filter_map(|line| writable_shared_file(line, &prefix)));
     }
@@ -88,9 +88,13 @@ fn mapped_files(mount_point: &Path) -> io::Result<BTreeSet<String>> {
 }
 
 fn writable_shared_file(mapping: &str, prefix: &str) -> Option<String> {
-    let mut fields = mapping.splitn(6, ' ');
-    let &[_, b'w', _, b's'] = fields.nth(1)?.as_bytes() else { return None };
-    Some(fields.nth(3)?.trim_start().strip_prefix(prefix)?.replace("\\012", "\n"))
+    // The slash keeps the parser from trimming a name that ends in a space.
+    let line = mapping.contains(prefix).then(|| format!("{mapping}/"))?;
+    let map = MemoryMaps::from_buf_read(line.as_bytes()).ok()?.0.pop()?;
+    let MMapPath::Path(path) = map.pathname else { return None };
+    let name = path.to_str()?.strip_prefix(prefix)?.strip_suffix('/')?;
+    let is_wanted = map.perms.contains(MMPermissions::WRITE | MMPermissions::SHARED);
+    is_wanted.then(|| name.replace("\\012", "\n"))
 }
 
 #[cfg(test)]
@@ -103,6 +107,7 @@ mod tests {
             writable_shared_file(&format!("7f00-7f01 {access} 00000000 fe:00 12     {path}"), "/w/")
         };
         assert_eq!(file("rw-s", "/w/my data\\012.db").as_deref(), Some("my data\n.db"));
+        assert_eq!(file("rw-s", "/w/a ").as_deref(), Some("a "));
         assert_eq!(file("rw-p", "/w/a"), None);
         assert_eq!(file("r--s", "/w/a"), None);
         assert_eq!(file("rw-s", "/work/a"), None);

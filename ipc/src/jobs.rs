@@ -1,4 +1,4 @@
-//! Calls from rpcd to execd. Each [`Request`] lists what follows it on the call's channel.
+//! Calls from rpcd to execd.
 //!
 //! Calls are served by keepers, which outlive execd: its death interrupts none of them.
 
@@ -8,41 +8,101 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::call::Call;
+
 /// The longest id, and the longest label.
 pub const MAX_NAME_BYTES: usize = 1024;
 /// The most output in one [`Event`].
 pub const MAX_EVENT_BYTES: usize = 256 << 10;
+/// The most processes that [`Info::leftovers`] names.
+pub const MAX_LEFTOVERS: usize = 100;
+
+crate::calls! {
+    #[derive(Clone)]
+    pub enum Request fails with Error {
+        Start -> Info, items Update;
+        Follow -> Info, items Update;
+        Read -> Info, items Update;
+        Inspect -> Info;
+        List -> (), items Option<Info>;
+        Count -> Figures;
+        Signal -> ();
+        Write -> ();
+        CloseStdin -> ();
+        Resize -> ();
+        Dispose -> ();
+    }
+}
+
+pub trait JobCall: Call<Request = Request, Error = Error> {}
+impl<C: Call<Request = Request, Error = Error>> JobCall for C {}
+
+/// Follows the new job from seq 1. A command that cannot start is a job too, and ends with
+/// [`Outcome::NotStarted`]. Closing the channel detaches.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start(pub Box<JobSpec>);
+
+/// Output that has left the log is refused in the reply while the job runs, and in place of the
+/// first item once it has ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Follow {
+    pub id: String,
+    pub from: Position,
+}
+
+/// All that the log holds at one moment, gaps or not. The job is held back until it has been read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Read {
+    pub id: String,
+    /// The moment is the job's end, and the caller does not set its pace meanwhile.
+    pub at_end: bool,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// Answer: `Reply<Info>` once it is started, then [`Update`]s from seq 1. A command that cannot
-    /// start is a job too, and ends with [`Outcome::NotStarted`]. Closing the channel detaches.
-    Start(Box<JobSpec>),
-    /// Answer: `Reply<Info>`, then [`Update`]s. Output that has left the log is refused in the
-    /// answer while the job runs, and by [`Update::Failed`] once it has ended.
-    Follow { id: String, from: Position },
-    /// Answer: `Reply<Info>`, then [`Update`]s with all that the log holds at that moment, gaps
-    /// or not. The job is held back until they have been read. With `at_end`, the moment is the
-    /// job's end, and the caller does not set its pace meanwhile.
-    Read { id: String, at_end: bool },
-    /// Answer: `Reply<Info>`.
-    Inspect { id: String },
-    /// Answer: a `Some(Info)` for each job, in no order, then `None`. The counters and `stdin` of
-    /// a running job are those of its start.
-    List,
-    /// Signals every process of a running job; with `after_end`, also those that an ended job left
-    /// behind. Answer: `Reply<()>`, a success for an ended job.
-    Signal { id: String, signal: i32, after_end: bool },
-    /// Answer: `Reply<()>` once the job's input has taken all of `data`.
-    Write { id: String, data: Bytes },
-    /// Takes effect after earlier writes; a terminal gets its end-of-file character and stays open.
-    /// Answer: `Reply<()>`, a success if it was closed before.
-    CloseStdin { id: String },
-    /// Answer: `Reply<()>`.
-    Resize { id: String, size: WindowSize },
-    /// Kills the job if it runs, and forgets it. Its followers get `End` with no exit.
-    /// Answer: `Reply<()>`, a success for an unknown id.
-    Dispose { id: String },
+pub struct Inspect {
+    pub id: String,
+}
+
+/// Every job, in no order, and then `None`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct List;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Count;
+
+/// Signals every process of a job, ended or not. [`Error::Ended`] if there is none.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Signal {
+    pub id: String,
+    pub signal: i32,
+}
+
+/// Answered once the job's input has taken all of `data`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub id: String,
+    pub data: Bytes,
+}
+
+/// Takes effect after earlier writes, and may be repeated. A terminal gets its end-of-file
+/// character and stays open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CloseStdin {
+    pub id: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resize {
+    pub id: String,
+    pub size: WindowSize,
+}
+
+/// Kills the job if it runs, and frees its id, known or not. Its followers get no exit.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dispose {
+    pub id: String,
+    /// What an ended job left behind lives on, under another id.
+    pub spare_leftovers: bool,
 }
 
 pub type Reply<T> = Result<T, Error>;
@@ -78,7 +138,10 @@ pub struct JobSpec {
     pub id: String,
     /// The starter's own note, given back in [`Info`].
     pub label: Option<String>,
+    pub origin: Origin,
     pub program: Program,
+    /// For [`Program::Shell`], in place of the daemon's.
+    pub shell: Option<String>,
     /// Absolute.
     pub cwd: Option<String>,
     /// Start from the daemon's whole environment, not only the variables that every job gets.
@@ -87,7 +150,7 @@ pub struct JobSpec {
     pub env: Vec<(String, String)>,
     pub stdin: Stdin,
     /// Then SIGTERM, and SIGKILL after `grace`.
-    pub timeout: Option<Duration>,
+    pub timeout: Timeout,
     pub grace: Duration,
     /// Laid over the daemon's defaults.
     pub limits: Limits,
@@ -100,32 +163,54 @@ pub struct JobSpec {
 
 impl JobSpec {
     /// A job with no input, timeout or limits of its own.
-    pub fn new(id: String, program: Program) -> Self {
+    pub fn new(id: String, origin: Origin, program: Program) -> Self {
         Self {
             id,
             label: None,
+            origin,
             program,
+            shell: None,
             cwd: None,
             whole_env: false,
             env: Vec::new(),
             stdin: Stdin::Null,
-            timeout: None,
+            timeout: Timeout::Unset { usual: None },
             grace: Duration::from_secs(5),
             limits: Limits::default(),
             until_outputs_close: false,
             text: false,
-            retention: Retention {
-                after_end: Duration::from_secs(300),
-                bytes_per_stream: None,
-                without_cwd: false,
-            },
+            retention: Retention::default(),
         }
     }
 }
 
+/// Where a job came from, for the daemon's log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub interface: Interface,
+    pub caller: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Interface {
+    Rpc,
+    Api,
+    JobSocket,
+}
+
+/// `None` is no timeout.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Timeout {
+    Own(Option<Duration>),
+    /// The daemon's default, or without one what is usual on the job's interface.
+    Unset {
+        usual: Option<Duration>,
+    },
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Program {
-    /// Source for the configured shell.
+    /// Source for the shell.
     Shell(String),
     /// A program, found through the job's `PATH`, and its arguments.
     Argv(Vec<String>),
@@ -136,9 +221,9 @@ pub enum Stdin {
     Null,
     /// Written while output is read, then closed.
     Bytes(Bytes),
-    /// Open for [`Request::Write`].
+    /// Open for [`Write`].
     Pipe,
-    /// A terminal on all three descriptors, open for [`Request::Write`]. All output is stdout.
+    /// A terminal on all three descriptors, open for [`Write`]. All output is stdout.
     Terminal(WindowSize),
 }
 
@@ -164,9 +249,10 @@ impl Limits {
     pub const CPU_WEIGHT: RangeInclusive<u64> = 1..=10_000;
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Retention {
-    pub after_end: Duration,
+    /// In place of the daemon's.
+    pub after_end: Option<Duration>,
     /// A log cap for each stream, in place of the daemon's cap on both together.
     pub bytes_per_stream: Option<u64>,
     /// Also keep a job that never started because of its `cwd`.
@@ -186,11 +272,24 @@ pub struct Info {
     pub stdin: StdinState,
     /// Of the latest event, or 0.
     pub last_seq: u64,
+    /// The log holds every event after this one.
+    pub whole_after: u64,
     /// All that was ever written, whether or not the log still holds it.
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
+    /// How much of that, from the start, has left the log.
+    pub missing_stdout_bytes: u64,
+    pub missing_stderr_bytes: u64,
     /// `None` while it runs.
     pub exit: Option<Exit>,
+    /// The processes that outlive its end. Only [`Inspect`] and [`List`] look for them.
+    pub leftovers: Vec<Leftover>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Leftover {
+    pub pid: u32,
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -198,26 +297,30 @@ pub enum StdinState {
     /// It never took writes.
     Absent,
     Open,
-    /// By [`Request::CloseStdin`].
+    /// By [`CloseStdin`].
     Closed,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Position {
     After(u64),
-    /// From as far back as the log is whole.
+    /// All that the log holds, which may reach further back for one stream than for the other.
     Oldest,
     /// Only what happens from now on.
     Tail,
 }
 
 /// A follower that stops reading holds the job back, unless another is faster. A channel that
-/// closes before `End` or `Failed` was cut: follow again from the last seq.
+/// closes before its last update or an error was cut: follow again from the last seq.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Update {
-    Event { seq: u64, event: Event },
+    Event {
+        seq: u64,
+        event: Event,
+    },
     End,
-    Failed(Error),
+    /// Ends the stream in place of the exit.
+    Disposed,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -233,6 +336,52 @@ pub struct Exit {
     /// What brought the outcome about, if the job did not.
     pub cause: Option<Cause>,
     pub usage: Usage,
+}
+
+impl Exit {
+    pub fn reason(&self) -> Reason {
+        match (self.cause, self.outcome) {
+            (Some(Cause::Timeout), _) => Reason::Timeout,
+            (Some(Cause::Memory), _) => Reason::Memory,
+            (None, Outcome::Exited(_)) => Reason::Exit,
+            (None, Outcome::Signalled(_)) => Reason::Signal,
+            (None, Outcome::NotStarted(_)) => Reason::NotStarted,
+            (None, Outcome::Lost) => Reason::Lost,
+        }
+    }
+
+    /// As a shell reports it.
+    pub fn code(&self) -> Option<i32> {
+        match self.outcome {
+            Outcome::Exited(code) => Some(code),
+            Outcome::Signalled(signal) => Some(128 + signal),
+            Outcome::NotStarted(libc::ENOENT) => Some(127),
+            Outcome::NotStarted(_) => Some(126),
+            Outcome::Lost => None,
+        }
+    }
+
+    pub fn signal_name(&self) -> Option<String> {
+        let Outcome::Signalled(number) = self.outcome else { return None };
+        let signal = nix::sys::signal::Signal::try_from(number);
+        Some(signal.map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string()))
+    }
+}
+
+/// Why a job ended, in one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Exit,
+    Signal,
+    Timeout,
+    Memory,
+    NotStarted,
+    Lost,
+}
+
+impl Reason {
+    /// In the order of the variants.
+    pub const NAMES: [&str; 6] = ["exit", "signal", "timeout", "memory", "not_started", "lost"];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -257,4 +406,20 @@ pub struct Usage {
     pub cpu: Duration,
     /// Of the whole job if it has limits, else of its largest process.
     pub peak_memory_bytes: u64,
+}
+
+/// Of all jobs since the daemon started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Figures {
+    /// By [`Reason`].
+    pub ended: [u64; Reason::NAMES.len()],
+    /// How many ended within each of [`Self::WALL_BOUNDS_MS`].
+    pub ended_within: [u64; Figures::WALL_BOUNDS_MS.len()],
+    pub wall_microseconds: u64,
+    /// What logs on the disk have of their budget now.
+    pub log_bytes: u64,
+}
+
+impl Figures {
+    pub const WALL_BOUNDS_MS: [u64; 8] = [10, 100, 1000, 5000, 30_000, 120_000, 600_000, 3_600_000];
 }

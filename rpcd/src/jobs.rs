@@ -4,10 +4,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ipc::AsyncChannel;
-use ipc::jobs::{Error, Event, Info, JobSpec, Outcome, Position, Reply, Request, Update};
+use ipc::call::Calling;
+use ipc::jobs::{
+    Error, Event, Follow, Info, JobCall, JobSpec, List, Position, Reply, Request, Start, Update,
+};
 use ipc::link::{AsyncDialer, Dialer};
-use serde::de::DeserializeOwned;
 
 use crate::workspace::is_cut;
 
@@ -19,34 +20,41 @@ impl Jobs {
         Ok(Self(Arc::new(dialer.into_async()?)))
     }
 
-    /// Makes a call, once, and reads its first answer.
-    pub async fn open<T: DeserializeOwned>(&self, request: &Request) -> Reply<(T, AsyncChannel)> {
-        let mut channel = self.0.call(request).await.map_err(lost)?;
-        Ok((channel.recv::<Reply<T>>().await.map_err(lost)??, channel))
+    /// Makes a call, once, and reads its reply.
+    pub async fn open<C: JobCall>(&self, call: C) -> Reply<(C::Reply, Calling<C>)> {
+        self.open_as(call.into()).await
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Reply<T> {
-        Ok(self.open(request).await?.0)
+    pub async fn ask<C: JobCall>(&self, call: C) -> Reply<C::Reply> {
+        Ok(self.open(call).await?.0)
     }
 
     pub async fn list(&self) -> Reply<Vec<Info>> {
-        let mut channel = self.0.call(&Request::List).await.map_err(lost)?;
-        let mut jobs = Vec::new();
-        while let Some(info) = channel.recv().await.map_err(lost)? {
+        let (mut call, mut jobs) = (self.open(List).await?.1, Vec::new());
+        while let Some(info) = call.item().await.map_err(lost)?? {
             jobs.push(info);
         }
         Ok(jobs)
     }
 
     pub async fn start(&self, spec: JobSpec) -> Reply<Follower> {
-        let (info, channel) = self.open(&Request::Start(Box::new(spec))).await?;
-        Ok(Follower { jobs: self.clone(), info, channel, at: Position::After(0), resumed: false })
+        // A start is answered as if it were a call to follow the job.
+        let opened = self.open_as(Start(Box::new(spec)).into()).await?;
+        Ok(self.follower(opened, Position::After(0)))
     }
 
     pub async fn follow(&self, id: String, from: Position) -> Reply<Follower> {
-        let (info, channel): (Info, _) = self.open(&Request::Follow { id, from }).await?;
+        Ok(self.follower(self.open(Follow { id, from }).await?, from))
+    }
+
+    async fn open_as<C: JobCall>(&self, request: Request) -> Reply<(C::Reply, Calling<C>)> {
+        let mut call = Calling::<C>::new(self.0.call(&request).await.map_err(lost)?);
+        Ok((call.reply().await.map_err(lost)??, call))
+    }
+
+    fn follower(&self, (info, call): (Info, Calling<Follow>), from: Position) -> Follower {
         let at = if let Position::Tail = from { Position::After(info.last_seq) } else { from };
-        Ok(Follower { jobs: self.clone(), info, channel, at, resumed: false })
+        Follower { jobs: self.clone(), info, call, at, resumed: false, was_disposed: false }
     }
 }
 
@@ -54,8 +62,10 @@ impl Jobs {
 pub struct Follower {
     /// As it was when following began.
     pub info: Info,
+    /// That is why the events ended, and they had no exit.
+    pub was_disposed: bool,
     jobs: Jobs,
-    channel: AsyncChannel,
+    call: Calling<Follow>,
     at: Position,
     /// Nothing has come since the call was last made again.
     resumed: bool,
@@ -65,29 +75,26 @@ impl Follower {
     /// The next event and its seq. Cancel-safe.
     pub async fn next(&mut self) -> Reply<Option<(u64, Event)>> {
         loop {
-            match self.channel.recv().await {
-                Ok(Update::Event { seq, event }) => {
-                    (self.at, self.resumed) = (Position::After(seq), false);
-                    return Ok(Some((seq, event)));
+            match self.call.item().await {
+                Ok(update) => {
+                    return Ok(match update? {
+                        Update::Event { seq, event } => {
+                            (self.at, self.resumed) = (Position::After(seq), false);
+                            Some((seq, event))
+                        }
+                        last => {
+                            self.was_disposed = matches!(last, Update::Disposed);
+                            None
+                        }
+                    });
                 }
-                Ok(Update::End) => return Ok(None),
-                Ok(Update::Failed(error)) => return Err(error),
                 Err(error) if is_cut(&error) && !self.resumed => {
-                    self.channel = self.jobs.follow(self.info.id.clone(), self.at).await?.channel;
+                    self.call = self.jobs.follow(self.info.id.clone(), self.at).await?.call;
                     self.resumed = true;
                 }
                 Err(error) => return Err(lost(error)),
             }
         }
-    }
-}
-
-/// As a shell reports it, if the job ran and its end was seen.
-pub fn exit_code(outcome: Outcome) -> Option<i32> {
-    match outcome {
-        Outcome::Exited(code) => Some(code),
-        Outcome::Signalled(signal) => Some(128 + signal),
-        Outcome::NotStarted(_) | Outcome::Lost => None,
     }
 }
 

@@ -1,19 +1,24 @@
 //! `root.shell`: commands over RPC.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use ipc::jobs::{self, Event, JobSpec, Position, Program, Request, Stdin};
+use ipc::jobs::{
+    self, Dispose, Event, Interface, JobSpec, Origin, Position, Program, Signal, Stdin, Timeout,
+};
 
 use crate::capnweb::{Error, Fields, FromValue, Value};
-use crate::jobs::{Follower, exit_code, signal_number, timeout};
+use crate::jobs::{Follower, signal_number, timeout};
 use crate::rpc::Peer;
 
-const DEFAULT_TIMEOUT_MS: f64 = 320_000.0;
+const USUAL_TIMEOUT: Timeout = Timeout::Unset { usual: Some(Duration::from_secs(320)) };
 
 pub async fn exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     peer.check_streams()?;
     let id: Option<String> = options.take("id")?;
     let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-    let timeout_ms = options.take::<Option<f64>>("timeoutMs")?.unwrap_or(DEFAULT_TIMEOUT_MS);
+    let timeout_ms: Option<f64> = options.take("timeoutMs")?;
+    let origin = Origin { interface: Interface::Rpc, caller: peer.caller().to_string() };
     let mut env = Vec::new();
     for (name, value) in options.take::<Option<Fields>>("env")?.unwrap_or_default().into_members() {
         if let Some(value) = FromValue::named(&format!("env.{name:.200}"), value)? {
@@ -24,8 +29,8 @@ pub async fn exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
         cwd: options.take("cwd")?,
         env,
         stdin: options.take::<Option<Bytes>>("stdin")?.map_or(Stdin::Null, Stdin::Bytes),
-        timeout: timeout(timeout_ms),
-        ..JobSpec::new(id.clone(), Program::Shell(options.take("source")?))
+        timeout: timeout_ms.map_or(USUAL_TIMEOUT, |ms| Timeout::Own(timeout(ms))),
+        ..JobSpec::new(id.clone(), origin, Program::Shell(options.take("source")?))
     };
     let follower = peer.daemon().jobs.start(spec).await;
     Ok(handle(peer, follower.map_err(|error| rejection(&id, error))?))
@@ -48,17 +53,18 @@ pub async fn kill_exec(peer: &Peer, mut options: Fields) -> Result<Value, Error>
     let name = name.as_deref().unwrap_or("SIGTERM");
     let unknown = || Error::coded("EINVAL", format_args!("'{name:.40}' is not a signal"));
     let signal = signal_number(name).ok_or_else(unknown)?;
-    order(peer, &id, Request::Signal { id: id.clone(), signal, after_end: false }).await
+    match peer.daemon().jobs.ask(Signal { id: id.clone(), signal }).await {
+        // The protocol makes this a success, and the host repeats a call that may have been lost.
+        Ok(()) | Err(jobs::Error::Ended) => Ok(Value::Undefined),
+        Err(error) => Err(rejection(&id, error)),
+    }
 }
 
 pub async fn dispose_exec(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     let id: String = options.take("id")?;
-    order(peer, &id, Request::Dispose { id: id.clone() }).await
-}
-
-async fn order(peer: &Peer, id: &str, request: Request) -> Result<Value, Error> {
-    peer.daemon().jobs.ask::<()>(&request).await.map_err(|error| rejection(id, error))?;
-    Ok(Value::Undefined)
+    // A host tidies up after `server &` with this, and expects the server to live on.
+    let disposed = peer.daemon().jobs.ask(Dispose { id: id.clone(), spare_leftovers: true }).await;
+    disposed.map(|()| Value::Undefined).map_err(|error| rejection(&id, error))
 }
 
 fn handle(peer: &Peer, mut follower: Follower) -> Value {
@@ -70,7 +76,8 @@ fn handle(peer: &Peer, mut follower: Follower) -> Value {
                 Event::Stdout(bytes) => ("stdout", ("value", bytes.into())),
                 Event::Stderr(bytes) => ("stderr", ("value", bytes.into())),
                 Event::Exit(exit) => {
-                    ("exit", ("code", exit_code(exit.outcome).map_or(-1, i64::from).into()))
+                    let code = exit.code().filter(|_| follower.info.pid.is_some());
+                    ("exit", ("code", code.map_or(-1, i64::from).into()))
                 }
             };
             let (id, seq) = (("id", id.as_str().into()), ("seq", seq.into()));

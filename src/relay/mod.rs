@@ -51,6 +51,12 @@ enum Ending {
 impl Relay {
     pub async fn run(self, mut socket: Socket, signals: Signals) -> anyhow::Result<ExitCode> {
         let job = read_job(&mut socket).await?;
+        if job.missing_bytes > 0 {
+            eprintln!(
+                "computerd: the first {} bytes of output have left the log",
+                job.missing_bytes
+            );
+        }
         let pass_stdin = self.pass_stdin && job.stdin;
         let interactive = pass_stdin && job.terminal && io::stdin().is_terminal();
         let raw_mode = interactive.then(RawMode::enter).transpose()?;
@@ -162,9 +168,12 @@ impl Relay {
         let request = SignalRequest { signal: signal.to_string() };
         let sent =
             timeout(SIGNAL_PATIENCE, persist(async || self.client.post(&path, &request).await));
-        sent.await
-            .with_context(|| format!("the daemon does not answer, so {signal} was not passed on"))?
-            .map(drop)
+        let unanswered = || format!("the daemon does not answer, so {signal} was not passed on");
+        match sent.await.with_context(unanswered)? {
+            // The job has just ended, which the output will tell.
+            Err(error) if is_about_an_ended_job(&error) => Ok(()),
+            sent => sent.map(drop),
+        }
     }
 
     async fn resize(&self, job: &Job) {
@@ -176,6 +185,10 @@ impl Relay {
             timeout(SIGNAL_PATIENCE, sent).await.ok();
         }
     }
+}
+
+fn is_about_an_ended_job(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Problem>().is_some_and(|problem| problem.code == Code::JobEnded)
 }
 
 /// Tries again unless the daemon has refused.
@@ -248,7 +261,7 @@ async fn show_output(
             },
             Some(Ok(Message::Close(_))) => match problem {
                 Some(problem) => bail!(problem),
-                None => bail!("it was deleted"),
+                None => bail!("the daemon hung up before the exit"),
             },
             Some(Ok(Message::Pong(pong))) => receipts.note(&pong),
             Some(Ok(_)) => {}

@@ -11,6 +11,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use ipc::config::User;
 use ipc::jobs::Limits;
+use procfs_core::{FromRead, ProcessCGroups};
 use rustix::fs::Access;
 
 use crate::mount_table::MountTable;
@@ -89,9 +90,10 @@ pub fn find() -> anyhow::Result<(PathBuf, Vec<&'static str>)> {
     let table = MountTable::read()?;
     let mount = MOUNTS.map(Path::new).into_iter().find(|path| table.has(path, "cgroup2"));
     let mount = mount.context("cgroup v2 is not mounted")?;
-    let memberships = fs::read_to_string("/proc/self/cgroup")?;
-    let own = memberships.lines().find_map(|line| line.strip_prefix("0::/"));
-    let own = mount.join(own.context("the daemon is in no cgroup v2")?);
+    let memberships = ProcessCGroups::from_file("/proc/self/cgroup")?;
+    let own = memberships.into_iter().find(|membership| membership.hierarchy == 0);
+    let own = own.context("the daemon is in no cgroup v2")?.pathname;
+    let own = mount.join(own.trim_start_matches('/'));
     // systemd's DelegateSubgroup, or an earlier start, has made the leaf already.
     let base = own.parent().filter(|_| own.ends_with(DAEMON)).unwrap_or(&own).to_owned();
 

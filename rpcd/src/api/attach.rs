@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Path, Query, Request, State};
 use axum::response::Response;
 use futures_util::{Sink, SinkExt, StreamExt};
-use ipc::jobs::{self, Event};
+use ipc::jobs::{CloseStdin, Event, Resize};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio_tungstenite::tungstenite::Message;
@@ -13,12 +14,17 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use utoipa::{IntoParams, ToSchema};
 
 use super::jobs::{JobId, JobPath, feed, launch, order, signal_request};
-use super::output::follow;
-use super::{Checked, Code, Exit, Job, Problem, Result, Shared, Stream, TerminalSize, parse_json};
+use super::output::{self, follow};
+use super::{
+    Checked, Code, Exit, Job, Problem, Result, Shared, SignalRequest, Stream, TerminalSize,
+    parse_json,
+};
+use crate::caller::Caller;
 use crate::daemon::Daemon;
 use crate::http::upgrade;
 use crate::jobs::Follower;
 use crate::rpc::{self, Socket};
+use crate::stop::{self, Stop};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -28,7 +34,7 @@ pub struct AttachQuery {
     #[param(format = "uint64")]
     after: Option<u64>,
     /// The end of the socket closes a stdin that is not a terminal, as in `/api/exec`.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "super::request::switch")]
     close_stdin: bool,
 }
 
@@ -37,7 +43,7 @@ pub struct AttachQuery {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Control {
     Resize(TerminalSize),
-    Signal { signal: String },
+    Signal(SignalRequest),
     CloseStdin,
 }
 
@@ -47,7 +53,7 @@ pub enum Control {
 pub enum Notice {
     /// Comes first.
     Job(Job),
-    /// Comes last, unless the job is deleted.
+    /// Comes last, unless an error does.
     Exit(Exit),
     /// A message was refused. If the socket then closes, this is why.
     Error(Problem),
@@ -84,7 +90,11 @@ impl Notice {
 /// A WebSocket. The first message is a `NewJob`; the rest is as in `/api/jobs/{id}/attach`, except
 /// that the end of the socket closes a stdin that is not a terminal.
 #[utoipa::path(get, path = "/api/exec", responses((status = 101, description = "A WebSocket")))]
-pub async fn exec(State(daemon): Shared, request: Request) -> Result<Response> {
+pub async fn exec(
+    State(daemon): Shared,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response> {
     require_websocket(&request)?;
     Ok(upgrade::accept(request, |mut socket| async move {
         let started = loop {
@@ -95,7 +105,7 @@ pub async fn exec(State(daemon): Shared, request: Request) -> Result<Response> {
                 _ => return,
             }
         };
-        match async { launch(&daemon, started?).await }.await {
+        match async { launch(&daemon, &caller, started?).await }.await {
             Ok(follower) => relay(&daemon, socket, follower, true).await,
             Err(problem) => {
                 rpc::close(socket, Some(Notice::Error(problem).message()), CloseCode::Normal, "")
@@ -133,7 +143,7 @@ async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower, close_s
     let close_stdin = close_stdin && !follower.info.terminal;
     let (mut sink, mut messages) = socket.split();
     let (refusals, refused) = mpsc::channel(1);
-    let id = follower.info.id.clone();
+    let (id, mut stop) = (follower.info.id.clone(), Stop::watch());
     let input = async {
         while let Some(Ok(message)) = messages.next().await {
             match obey(daemon, &id, message).await {
@@ -144,11 +154,11 @@ async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower, close_s
         }
     };
     let ended = tokio::select! {
-        sent = send_output(&mut sink, follower, refused) => sent.is_ok(),
+        sent = send_output(&mut sink, follower, refused, &mut stop) => sent.is_ok(),
         () = input => false,
     };
     if close_stdin && !ended {
-        order(daemon, jobs::Request::CloseStdin { id }).await.ok();
+        order(daemon, CloseStdin { id }).await.ok();
     }
     if let Ok(socket) = sink.reunite(messages) {
         // The client may be far from having read the output, as with a pager.
@@ -157,27 +167,31 @@ async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower, close_s
 }
 
 async fn obey(daemon: &Daemon, id: &str, message: Message) -> Result<()> {
-    let request = match message {
+    let control = match message {
         Message::Binary(data) => return feed(daemon, id, data).await,
-        Message::Text(text) => match parse_json(text.as_bytes())? {
-            Control::Resize(size) => jobs::Request::Resize { id: id.to_owned(), size: size.into() },
-            Control::Signal { signal } => signal_request(id.to_owned(), &signal)?,
-            Control::CloseStdin => jobs::Request::CloseStdin { id: id.to_owned() },
-        },
+        Message::Text(text) => parse_json(text.as_bytes())?,
         _ => return Ok(()),
     };
-    order(daemon, request).await.map(drop)
+    let id = id.to_owned();
+    let done = match control {
+        Control::Resize(size) => order(daemon, Resize { id, size: size.into() }).await,
+        Control::Signal(request) => order(daemon, signal_request(id, &request.signal)?).await,
+        Control::CloseStdin => order(daemon, CloseStdin { id }).await,
+    };
+    done.map(drop)
 }
 
 async fn send_output<S: Sink<Message> + Unpin>(
     sink: &mut S,
     mut follower: Follower,
     mut refused: mpsc::Receiver<Problem>,
+    stop: &mut Stop,
 ) -> std::result::Result<(), S::Error> {
     sink.send(Notice::Job(follower.info.clone().into()).message()).await?;
     loop {
         let update = tokio::select! {
-            update = follower.next() => update,
+            update = output::next(&mut follower) => update,
+            () = stop.begun() => Err(Problem::new(Code::Stopping, stop::REASON)),
             Some(problem) = refused.recv() => {
                 sink.send(Notice::Error(problem).message()).await?;
                 continue;
@@ -190,7 +204,7 @@ async fn send_output<S: Sink<Message> + Unpin>(
                 return sink.send(Notice::Exit(exit.into()).message()).await;
             }
             Ok(None) => return Ok(()),
-            Err(error) => return sink.send(Notice::Error(error.into()).message()).await,
+            Err(problem) => return sink.send(Notice::Error(problem).message()).await,
         };
         sink.send(OutputFrame { stream, seq, bytes: &bytes }.message()).await?;
     }

@@ -1,12 +1,13 @@
 //! Jobs as JSON.
 
 use std::collections::BTreeMap;
-use std::num::{NonZeroU16, NonZeroU64};
+use std::num::NonZeroU16;
 use std::time::{Duration, UNIX_EPOCH};
 
-use ipc::jobs::{self, Cause, Outcome, Program, StdinState};
-use nix::sys::signal::Signal;
-use serde::{Deserialize, Serialize};
+use ipc::jobs::{self, Program, StdinState};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 /// A job to start. Give `argv` or `source`, not both.
@@ -24,25 +25,26 @@ pub struct NewJob {
     pub source: Option<String>,
     /// Absolute, or relative to the workspace. Default: the workspace.
     pub cwd: Option<String>,
-    #[serde(default)]
-    pub env: BTreeMap<String, String>,
-    /// Then SIGTERM, and SIGKILL 5 seconds later. Default: no timeout.
-    #[schema(value_type = Option<u64>, format = "uint64", minimum = 1)]
-    pub timeout_ms: Option<NonZeroU64>,
+    /// A variable that is null is left as it is.
+    pub env: Option<BTreeMap<String, Option<String>>>,
+    /// Then SIGTERM, and SIGKILL 5 seconds later. 0 is none. Default: `EXEC_TIMEOUT_MS`, or none.
+    #[serde(default, deserialize_with = "not_negative")]
+    #[schema(minimum = 0)]
+    pub timeout_ms: Option<f64>,
     /// Keep stdin open for writes. Default: `/dev/null`.
-    #[serde(default)]
-    pub stdin: bool,
+    pub stdin: Option<bool>,
     /// Run on a terminal of this size. It takes writes, and all output is stdout.
     pub terminal: Option<TerminalSize>,
-    #[serde(default)]
-    pub limits: Limits,
+    pub limits: Option<Limits>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TerminalSize {
+    #[serde(deserialize_with = "whole")]
     #[schema(value_type = u16, minimum = 1, maximum = 65535)]
     pub rows: NonZeroU16,
+    #[serde(deserialize_with = "whole")]
     #[schema(value_type = u16, minimum = 1, maximum = 65535)]
     pub columns: NonZeroU16,
 }
@@ -51,12 +53,15 @@ pub struct TerminalSize {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Limits {
+    #[serde(default, deserialize_with = "whole")]
     #[schema(format = "uint64", minimum = 1)]
     pub memory_bytes: Option<u64>,
     /// Threads count too.
+    #[serde(default, deserialize_with = "whole")]
     #[schema(format = "uint64", minimum = 1)]
     pub processes: Option<u64>,
     /// Other jobs have 100.
+    #[serde(default, deserialize_with = "whole")]
     #[schema(minimum = 1, maximum = 10000)]
     pub cpu_weight: Option<u64>,
 }
@@ -89,11 +94,21 @@ pub struct Job {
     pub terminal: bool,
     /// Whether it takes writes.
     pub stdin: bool,
-    /// The seq of the latest event, or 0. In a list, the counters of a running job are 0.
+    /// The seq of the latest event, or 0.
     pub last_seq: u64,
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
+    /// How much of the output, from its start, has left the log.
+    pub missing_bytes: u64,
     pub exit: Option<Exit>,
+    /// The first 100 processes that outlive its end, when it is listed or inspected.
+    pub leftovers: Vec<Leftover>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Leftover {
+    pub pid: u32,
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -155,6 +170,7 @@ impl From<jobs::Info> for Job {
             Program::Argv(argv) => (Some(argv), None),
             Program::Shell(source) => (None, Some(source)),
         };
+        let leftovers = info.leftovers.into_iter();
         Self {
             id: info.id,
             state: if info.exit.is_some() { JobState::Ended } else { JobState::Running },
@@ -167,39 +183,46 @@ impl From<jobs::Info> for Job {
             last_seq: info.last_seq,
             stdout_bytes: info.stdout_bytes,
             stderr_bytes: info.stderr_bytes,
+            missing_bytes: info.missing_stdout_bytes + info.missing_stderr_bytes,
             exit: info.exit.map(Exit::from),
+            leftovers: leftovers
+                .map(|jobs::Leftover { pid, name }| Leftover { pid, name })
+                .collect(),
         }
     }
 }
 
 impl From<jobs::Exit> for Exit {
     fn from(exit: jobs::Exit) -> Self {
-        let (mut code, mut signal) = (crate::jobs::exit_code(exit.outcome), None);
-        let own_reason = match exit.outcome {
-            Outcome::Exited(_) => Reason::Exit,
-            Outcome::Signalled(number) => {
-                let name = Signal::try_from(number);
-                signal = Some(name.map_or_else(|_| format!("SIG{number}"), |s| s.to_string()));
-                Reason::Signal
-            }
-            Outcome::NotStarted(errno) => {
-                code = Some(if errno == nix::libc::ENOENT { 127 } else { 126 });
-                Reason::NotStarted
-            }
-            Outcome::Lost => Reason::Lost,
-        };
         Self {
-            code,
-            signal,
-            reason: match exit.cause {
-                Some(Cause::Timeout) => Reason::Timeout,
-                Some(Cause::Memory) => Reason::Memory,
-                None => own_reason,
+            code: exit.code(),
+            signal: exit.signal_name(),
+            reason: match exit.reason() {
+                jobs::Reason::Exit => Reason::Exit,
+                jobs::Reason::Signal => Reason::Signal,
+                jobs::Reason::Timeout => Reason::Timeout,
+                jobs::Reason::Memory => Reason::Memory,
+                jobs::Reason::NotStarted => Reason::NotStarted,
+                jobs::Reason::Lost => Reason::Lost,
             },
             wall_ms: milliseconds(exit.usage.wall),
             cpu_ms: milliseconds(exit.usage.cpu),
             peak_memory_bytes: exit.usage.peak_memory_bytes,
         }
+    }
+}
+
+/// Many languages write a whole number that was computed as `80.0` or `1e9`.
+fn whole<'de, D: Deserializer<'de>, T: DeserializeOwned>(json: D) -> Result<T, D::Error> {
+    let value = Value::deserialize(json)?;
+    let float = value.as_f64().filter(|n| value.is_f64() && *n == (*n as u64) as f64);
+    T::deserialize(float.map_or(value, |n| (n as u64).into())).map_err(D::Error::custom)
+}
+
+fn not_negative<'de, D: Deserializer<'de>>(json: D) -> Result<Option<f64>, D::Error> {
+    match Option::deserialize(json)? {
+        Some(..0.0) => Err(D::Error::custom("must not be negative")),
+        number => Ok(number),
     }
 }
 

@@ -2,14 +2,17 @@
 
 use std::path::Path as FilePath;
 
-use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::http::header::LOCATION;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::StreamExt;
-use ipc::jobs::{self, Info, JobSpec, Program, Request, Stdin};
+use ipc::jobs::{
+    self, CloseStdin, Dispose, Inspect, Interface, JobCall, JobSpec, Origin, Program, Resize,
+    Signal, Stdin, Timeout, Write,
+};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -18,6 +21,7 @@ use super::{
     Binary, Checked, Follow, Job, JobList, NewJob, Problem, Result, SentEvent, Shared,
     SignalRequest, TerminalSize, drain, output, read_json,
 };
+use crate::caller::Caller;
 use crate::daemon::Daemon;
 use crate::jobs::{Follower, signal_number, timeout};
 
@@ -53,15 +57,16 @@ pub struct StartQuery {
 ))]
 pub async fn start(
     State(daemon): Shared,
+    Extension(caller): Extension<Caller>,
     Checked(Query(query)): Checked<Query<StartQuery>>,
     body: Body,
 ) -> Result<Response> {
-    let follower = launch(&daemon, read_json(body).await?).await?;
+    let follower = launch(&daemon, &caller, read_json(body).await?).await?;
     let location = [(LOCATION, job_path(&follower.info.id))];
     let answer = match query.follow {
         None => Json(Job::from(follower.info)).into_response(),
         Some(Follow::Events) => output::events_of(follower),
-        Some(Follow::Output) => output::output_of(follower, None),
+        Some(Follow::Output) => output::output_of(follower, None, false),
     };
     Ok((StatusCode::CREATED, location, answer).into_response())
 }
@@ -72,7 +77,7 @@ pub fn job_path(id: &str) -> String {
     format!("/api/jobs/{}", utf8_percent_encode(id, RESERVED))
 }
 
-pub async fn launch(daemon: &Daemon, job: NewJob) -> Result<Follower> {
+pub async fn launch(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<Follower> {
     let program = match (job.argv, job.source) {
         (Some(argv), None) if !argv.is_empty() => Program::Argv(argv),
         (None, Some(source)) => Program::Shell(source),
@@ -81,28 +86,33 @@ pub async fn launch(daemon: &Daemon, job: NewJob) -> Result<Follower> {
     // Short, since people type it.
     let id = job.id.unwrap_or_else(|| hex::encode(&uuid::Uuid::new_v4().as_bytes()[10..]));
     let workspace = FilePath::new(&daemon.config.mount_point);
+    let origin = Origin { interface: Interface::Api, caller: caller.to_string() };
+    let limits = job.limits.unwrap_or_default();
+    let env = job.env.into_iter().flatten();
+    let own_timeout = job.timeout_ms.map(|ms| Timeout::Own(timeout(ms)));
     let spec = JobSpec {
         cwd: job.cwd.map(|cwd| workspace.join(cwd).to_string_lossy().into_owned()),
-        env: job.env.into_iter().collect(),
+        env: env.filter_map(|(name, value)| Some((name, value?))).collect(),
         stdin: match job.terminal {
             Some(size) => Stdin::Terminal(size.into()),
-            None if job.stdin => Stdin::Pipe,
+            None if job.stdin == Some(true) => Stdin::Pipe,
             None => Stdin::Null,
         },
-        timeout: job.timeout_ms.and_then(|ms| timeout(ms.get() as f64)),
+        timeout: own_timeout.unwrap_or(Timeout::Unset { usual: None }),
         limits: jobs::Limits {
-            memory_bytes: job.limits.memory_bytes,
-            processes: job.limits.processes,
-            cpu_weight: job.limits.cpu_weight,
+            memory_bytes: limits.memory_bytes,
+            processes: limits.processes,
+            cpu_weight: limits.cpu_weight,
         },
-        ..JobSpec::new(id, program)
+        retention: jobs::Retention { without_cwd: true, ..Default::default() },
+        ..JobSpec::new(id, origin, program)
     };
     Ok(daemon.jobs.start(spec).await?)
 }
 
 /// List jobs
 ///
-/// Those of every interface. An ended job is kept for five minutes.
+/// Those of every interface. An ended job is kept for `EXEC_RETENTION_MS`, and while it has leftovers.
 #[utoipa::path(get, path = "/api/jobs", responses((status = 200, description = "The jobs", body = JobList)))]
 pub async fn list(State(daemon): Shared) -> Result<Json<JobList>> {
     let mut jobs = daemon.jobs.list().await?;
@@ -116,20 +126,24 @@ pub async fn inspect(
     State(daemon): Shared,
     Checked(Path(JobPath { id })): JobId,
 ) -> Result<Json<Job>> {
-    Ok(Json(daemon.jobs.ask::<Info>(&Request::Inspect { id }).await?.into()))
+    Ok(Json(daemon.jobs.ask(Inspect { id }).await?.into()))
 }
 
 /// Kill a job and forget it
+///
+/// The leftovers of an ended job are killed too.
 #[utoipa::path(delete, path = "/api/jobs/{id}", params(JobPath), responses((status = 204, description = "It is gone, or never was")))]
 pub async fn dispose(
     State(daemon): Shared,
     Checked(Path(JobPath { id })): JobId,
 ) -> Result<StatusCode> {
-    order(&daemon, Request::Dispose { id }).await
+    order(&daemon, Dispose { id, spare_leftovers: false }).await
 }
 
 /// Signal every process of a job
-#[utoipa::path(post, path = "/api/jobs/{id}/signal", params(JobPath), request_body = SignalRequest, responses((status = 204, description = "Sent, or the job has ended")))]
+///
+/// The leftovers of an ended job get it too. If there are none, the answer is `job_ended`.
+#[utoipa::path(post, path = "/api/jobs/{id}/signal", params(JobPath), request_body = SignalRequest, responses((status = 204, description = "Sent")))]
 pub async fn signal(
     State(daemon): Shared,
     Checked(Path(JobPath { id })): JobId,
@@ -138,9 +152,9 @@ pub async fn signal(
     order(&daemon, signal_request(id, &read_json::<SignalRequest>(body).await?.signal)?).await
 }
 
-pub fn signal_request(id: String, name: &str) -> Result<Request> {
+pub fn signal_request(id: String, name: &str) -> Result<Signal> {
     let unknown = || Problem::invalid(format_args!("'{name:.40}' is not a signal"));
-    Ok(Request::Signal { id, signal: signal_number(name).ok_or_else(unknown)?, after_end: false })
+    Ok(Signal { id, signal: signal_number(name).ok_or_else(unknown)? })
 }
 
 /// Write to a job's stdin
@@ -155,7 +169,7 @@ pub async fn write_stdin(
     let mut body = body.into_data_stream();
     let written = async {
         // An empty write gives an empty body the same errors as any other.
-        order(&daemon, Request::Write { id: id.clone(), data: Bytes::new() }).await?;
+        order(&daemon, Write { id: id.clone(), data: Bytes::new() }).await?;
         while let Some(data) = body.next().await {
             feed(&daemon, &id, data.map_err(Problem::invalid)?).await?;
         }
@@ -168,7 +182,7 @@ pub async fn write_stdin(
 
 pub async fn feed(daemon: &Daemon, id: &str, data: Bytes) -> Result<()> {
     for piece in data.chunks(STDIN_PIECE_BYTES) {
-        order(daemon, Request::Write { id: id.to_owned(), data: data.slice_ref(piece) }).await?;
+        order(daemon, Write { id: id.to_owned(), data: data.slice_ref(piece) }).await?;
     }
     Ok(())
 }
@@ -181,7 +195,7 @@ pub async fn close_stdin(
     State(daemon): Shared,
     Checked(Path(JobPath { id })): JobId,
 ) -> Result<StatusCode> {
-    order(&daemon, Request::CloseStdin { id }).await
+    order(&daemon, CloseStdin { id }).await
 }
 
 /// Resize a job's terminal
@@ -191,11 +205,10 @@ pub async fn resize(
     Checked(Path(JobPath { id })): JobId,
     body: Body,
 ) -> Result<StatusCode> {
-    order(&daemon, Request::Resize { id, size: read_json::<TerminalSize>(body).await?.into() })
-        .await
+    order(&daemon, Resize { id, size: read_json::<TerminalSize>(body).await?.into() }).await
 }
 
-pub async fn order(daemon: &Daemon, request: Request) -> Result<StatusCode> {
-    daemon.jobs.ask::<()>(&request).await?;
+pub async fn order(daemon: &Daemon, call: impl JobCall<Reply = ()>) -> Result<StatusCode> {
+    daemon.jobs.ask(call).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -6,18 +6,20 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response, sse};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use futures_util::{TryStreamExt, stream};
-use ipc::jobs::{Event, Outcome, Position};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ipc::jobs::{Error, Event, Info, Outcome, Position};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::jobs::{JobId, JobPath};
 use super::{
-    Binary, Checked, Exit, INERT_BYTES, Result, SentEvent, Shared, Stream, event_stream,
-    resume_after,
+    Binary, Checked, Code, Exit, INERT_BYTES, Problem, Result, SentEvent, Shared, Stream,
+    event_stream, resume_after,
 };
 use crate::daemon::Daemon;
 use crate::jobs::Follower;
+
+const LOST: &str = "the job's keeper was killed, so the end of its output may be missing";
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -37,12 +39,16 @@ pub struct OutputQuery {
     after: Option<u64>,
     /// Default: both, in the order they were read.
     stream: Option<Stream>,
+    /// Give what there is, even if the start has left the log or the job was lost.
+    #[serde(default, deserialize_with = "super::request::switch")]
+    partial: bool,
 }
 
 /// Follow a job's events
 ///
 /// Server-sent events whose id is the seq: `stdout` and `stderr` with `{"base64":…}`, then `exit`
-/// with an `Exit`, or `error` with a `Problem`. `Last-Event-ID` takes the place of `after`.
+/// with an `Exit`, or `error` with a `Problem`. `Last-Event-ID` takes the place of `after`. Without
+/// either, `gap` comes first if the start has left the log, with `stdoutBytes` and `stderrBytes`.
 #[utoipa::path(get, path = "/api/jobs/{id}/events", params(JobPath, After), responses(
     (status = 200, description = "Up to the job's end", body = SentEvent, content_type = "text/event-stream"),
     (status = 204, description = "The exit has been seen, so an `EventSource` stops"),
@@ -56,26 +62,56 @@ pub async fn events(
     let after = resume_after(&headers, query.after)?;
     let follower = follow(&daemon, id, after).await?;
     let info = &follower.info;
-    // A lost job's exit follows whatever was seen, so its seq is not known.
-    let is_over = info
-        .exit
-        .is_some_and(|exit| !matches!(exit.outcome, Outcome::Lost) || after > Some(info.last_seq));
-    if is_over && after >= Some(info.last_seq) {
+    if info.exit.is_some() && after >= Some(info.last_seq) {
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
-    Ok(events_of(follower))
+    let [stdout, stderr] = [Stream::Stdout, Stream::Stderr].map(|of| missing_bytes(info, Some(of)));
+    let gap = (after.is_none() && stdout + stderr > 0).then(|| {
+        let missing = serde_json::json!({"stdoutBytes": stdout, "stderrBytes": stderr});
+        Ok(sse::Event::default().event("gap").data(missing.to_string()))
+    });
+    Ok(event_stream(stream::iter(gap).chain(sent_events(follower))))
 }
 
 /// Follow a job's output
+///
+/// Output that is known to be incomplete is refused with `output_gone`, unless `partial` is set. If
+/// it turns out so later, the connection is cut before the body's end.
 #[utoipa::path(get, path = "/api/jobs/{id}/output", params(JobPath, OutputQuery), responses(
-    (status = 200, description = "Up to the job's end", body = Binary, content_type = "application/octet-stream"),
+    (status = 200, description = "Up to the job's end", body = Binary, content_type = "application/octet-stream",
+        headers(("Computerd-Missing-Bytes" = u64, description = "How much of the start is left out"))),
 ))]
 pub async fn output(
     State(daemon): Shared,
     Checked(Path(JobPath { id })): JobId,
     Checked(Query(query)): Checked<Query<OutputQuery>>,
 ) -> Result<Response> {
-    Ok(output_of(follow(&daemon, id, query.after).await?, query.stream))
+    let follower = follow(&daemon, id, query.after).await?;
+    let info = &follower.info;
+    if query.after.is_some_and(|after| after < info.whole_after) {
+        return Err(Error::Truncated.into());
+    }
+    let missing = if query.after.is_none() { missing_bytes(info, query.stream) } else { 0 };
+    if missing > 0 && !query.partial {
+        return Err(incomplete(format_args!("the first {missing} bytes have left the log")));
+    }
+    if info.exit.is_some_and(|exit| exit.outcome == Outcome::Lost) && !query.partial {
+        return Err(incomplete(LOST));
+    }
+    let header = [("computerd-missing-bytes", missing.to_string())];
+    Ok((header, output_of(follower, query.stream, query.partial)).into_response())
+}
+
+fn missing_bytes(info: &Info, of: Option<Stream>) -> u64 {
+    match of {
+        Some(Stream::Stdout) => info.missing_stdout_bytes,
+        Some(Stream::Stderr) => info.missing_stderr_bytes,
+        None => info.missing_stdout_bytes + info.missing_stderr_bytes,
+    }
+}
+
+fn incomplete(cause: impl std::fmt::Display) -> Problem {
+    Problem::new(Code::OutputGone, format_args!("{cause}; add partial=true for what is there"))
 }
 
 pub async fn follow(daemon: &Daemon, id: String, after: Option<u64>) -> Result<Follower> {
@@ -83,7 +119,11 @@ pub async fn follow(daemon: &Daemon, id: String, after: Option<u64>) -> Result<F
 }
 
 pub fn events_of(follower: Follower) -> Response {
-    event_stream(updates(follower).map_ok(|(seq, event)| {
+    event_stream(sent_events(follower))
+}
+
+fn sent_events(follower: Follower) -> impl futures_util::Stream<Item = Result<sse::Event>> {
+    updates(follower).map_ok(|(seq, event)| {
         let output = |bytes| format!(r#"{{"base64":"{}"}}"#, STANDARD.encode(bytes));
         let (name, data) = match event {
             Event::Stdout(bytes) => ("stdout", output(bytes)),
@@ -91,22 +131,31 @@ pub fn events_of(follower: Follower) -> Response {
             Event::Exit(exit) => ("exit", serde_json::json!(Exit::from(exit)).to_string()),
         };
         sse::Event::default().id(seq.to_string()).event(name).data(data)
-    }))
+    })
 }
 
-pub fn output_of(follower: Follower, only: Option<Stream>) -> Response {
+pub fn output_of(follower: Follower, only: Option<Stream>, partial: bool) -> Response {
     let bytes = updates(follower).try_filter_map(move |(_, event)| {
-        std::future::ready(Ok(match event {
-            Event::Stdout(bytes) if only != Some(Stream::Stderr) => Some(bytes),
-            Event::Stderr(bytes) if only != Some(Stream::Stdout) => Some(bytes),
-            _ => None,
-        }))
+        std::future::ready(match event {
+            Event::Stdout(bytes) if only != Some(Stream::Stderr) => Ok(Some(bytes)),
+            Event::Stderr(bytes) if only != Some(Stream::Stdout) => Ok(Some(bytes)),
+            Event::Exit(exit) if exit.outcome == Outcome::Lost && !partial => Err(incomplete(LOST)),
+            _ => Ok(None),
+        })
     });
     (INERT_BYTES, Body::from_stream(bytes)).into_response()
 }
 
+/// The job's next event. Its deletion is an error, since it ends the events without an exit.
+pub async fn next(follower: &mut Follower) -> Result<Option<(u64, Event)>> {
+    match follower.next().await? {
+        None if follower.was_disposed => Err(Problem::new(Code::NotFound, "the job was deleted")),
+        next => Ok(next),
+    }
+}
+
 fn updates(follower: Follower) -> impl futures_util::Stream<Item = Result<(u64, Event)>> {
     stream::try_unfold(follower, |mut follower| async move {
-        Ok(follower.next().await?.map(|update| (update, follower)))
+        Ok(next(&mut follower).await?.map(|update| (update, follower)))
     })
 }

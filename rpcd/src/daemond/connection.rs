@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, mpsc};
 use super::events::{Outbound, Outbox, Queued};
 use super::snapshot::Snapshot;
 use super::{Server, json, methods, new_id, now_ms};
+use crate::caller::Caller;
 
 const MAX_LINE_BYTES: u64 = 32 << 20;
 /// Requests that have not been answered. At the limit, the next waits to be read.
@@ -60,6 +61,7 @@ pub async fn serve(server: Arc<Server>, mut stream: UnixStream) {
 
 async fn read(server: &Arc<Server>, reader: ReadHalf<'_>, outbox: &Outbox) -> anyhow::Result<()> {
     let turns = Arc::new(Semaphore::new(MAX_REQUESTS as usize));
+    let caller = Caller::User(reader.as_ref().peer_cred()?.uid());
     let mut reader = BufReader::new(reader);
     let mut is_skipping = false;
     loop {
@@ -79,9 +81,9 @@ async fn read(server: &Arc<Server>, reader: ReadHalf<'_>, outbox: &Outbox) -> an
             outbox.respond(Response { reply_to: Value::Null, answer }, turn);
         } else if let Some(request @ Value::Object(_)) = json::parse_json(&line) {
             // Tasks start in this order, and closing the connection does not undo them.
-            let (server, outbox) = (server.clone(), outbox.clone());
+            let (server, caller, outbox) = (server.clone(), caller.clone(), outbox.clone());
             tokio::spawn(async move {
-                outbox.respond(methods::call(&server, request, &outbox).await, turn)
+                outbox.respond(methods::call(&server, &caller, request, &outbox).await, turn)
             });
         }
     }

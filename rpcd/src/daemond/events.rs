@@ -84,7 +84,7 @@ impl Outbox {
 
 /// What an event is about.
 #[derive(Clone)]
-pub struct Origin {
+pub struct Subject {
     pub job_id: String,
     pub request_id: Value,
 }
@@ -131,14 +131,14 @@ impl Subscribers {
     }
 
     /// `details` makes an object, and is not called if nobody listens.
-    pub fn publish(&self, origin: &Origin, kind: &str, details: impl Fn() -> Value) {
+    pub fn publish(&self, subject: &Subject, kind: &str, details: impl Fn() -> Value) {
         let mut encoded = None;
         let encode = || {
             let mut event = details();
             event["channel"] = CHANNEL.into();
             event["type"] = kind.into();
-            event["requestId"] = origin.request_id.clone();
-            event["jobId"] = json!(origin.job_id);
+            event["requestId"] = subject.request_id.clone();
+            event["jobId"] = json!(subject.job_id);
             event["ts"] = now_ms().into();
             Bytes::from(json::encode(&event))
         };

@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use ipc::jobs::{
-    Error, Event, Info, JobSpec, MAX_EVENT_BYTES, MAX_NAME_BYTES, Position, Program, Reply,
-    Request, Retention, Stdin, StdinState,
+    Error, Event, Info, Interface, JobSpec, MAX_EVENT_BYTES, MAX_NAME_BYTES, Origin, Position,
+    Program, Reply, Retention, Signal, Stdin, StdinState, Timeout,
 };
-use nix::sys::signal::Signal;
+use nix::libc::SIGKILL;
 use serde_json::{Value, json};
 
 use super::connection::Answer;
-use super::events::Origin;
-use super::snapshot::{Snapshot, status};
+use super::events::Subject;
+use super::snapshot::{SHELL, Snapshot, status};
 use super::{Server, json, new_id};
+use crate::caller::Caller;
 use crate::jobs::Follower;
 
 const ATTACHED_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,13 +25,14 @@ const GRACE: Duration = Duration::from_millis(1500);
 const MAX_ATTACHED_BYTES: u64 = 64 << 20;
 
 pub struct OpenInput {
-    origin: Origin,
+    subject: Subject,
     /// Keeps writes that arrive together in their order.
     pub turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 pub async fn exec(
     server: &Arc<Server>,
+    caller: &Caller,
     request_id: &Value,
     payload: &Value,
 ) -> anyhow::Result<Answer> {
@@ -45,10 +47,10 @@ pub async fn exec(
     let started = json!({ "command": command, "args": args });
     let argv = [vec![command], args].concat();
 
-    let follower = server.jobs.start(spec(server, request_id, payload, argv)).await?;
-    let origin = Origin { job_id: follower.info.id.clone(), request_id: request_id.clone() };
-    server.subscribers.publish(&origin, "command.started", || started.clone());
-    let publisher = Publisher::new(server, origin, follower);
+    let follower = server.jobs.start(spec(server, caller, request_id, payload, argv)).await?;
+    let subject = Subject { job_id: follower.info.id.clone(), request_id: request_id.clone() };
+    server.subscribers.publish(&subject, "command.started", || started.clone());
+    let publisher = Publisher::new(server, subject, follower);
     let info = publisher.follower.info.clone();
     if detach && info.pid.is_some() {
         tokio::spawn(publisher.run());
@@ -67,31 +69,42 @@ fn no_command() -> Answer {
     Answer::Plain("exec_result", payload)
 }
 
-fn spec(server: &Server, request_id: &Value, payload: &Value, mut argv: Vec<String>) -> JobSpec {
+fn spec(
+    server: &Server,
+    caller: &Caller,
+    request_id: &Value,
+    payload: &Value,
+    argv: Vec<String>,
+) -> JobSpec {
     let (config, detach) = (&server.config, payload["detach"] == true);
-    if payload["shell"] == true {
-        argv = vec!["/bin/sh".into(), "-c".into(), argv.join(" ")];
-    }
+    let origin = Origin { interface: Interface::JobSocket, caller: caller.to_string() };
+    let program = match payload["shell"] == true {
+        true => Program::Shell(argv.join(" ")),
+        false => Program::Argv(argv),
+    };
     let env = payload["env"].as_object().into_iter().flatten();
     let resolve = |cwd| Path::new(&config.directory).join(cwd).to_string_lossy().into_owned();
     JobSpec {
         label: Some(request_id.to_string()).filter(|label| label.len() <= MAX_NAME_BYTES),
         cwd: payload["cwd"].as_str().filter(|cwd| !cwd.is_empty()).map(resolve),
+        shell: Some(SHELL.to_owned()),
         whole_env: true,
         env: env.filter_map(|(name, value)| Some((name.clone(), json::text(value)?))).collect(),
         stdin: if payload["stdin"] == true { Stdin::Pipe } else { Stdin::Null },
-        timeout: json::milliseconds(&payload["timeoutMs"])
-            .or((!detach).then_some(ATTACHED_TIMEOUT)),
+        timeout: match json::milliseconds(&payload["timeoutMs"]) {
+            None => Timeout::Unset { usual: (!detach).then_some(ATTACHED_TIMEOUT) },
+            own => Timeout::Own(own),
+        },
         grace: GRACE,
         until_outputs_close: true,
         text: true,
         retention: Retention {
-            after_end: if detach { config.retention } else { Duration::ZERO },
+            after_end: Some(if detach { config.retention } else { Duration::ZERO }),
             // The log drops whole events, and must still hold the whole tail.
             bytes_per_stream: Some(config.max_output_bytes.saturating_add(MAX_EVENT_BYTES as u64)),
             without_cwd: true,
         },
-        ..JobSpec::new(new_id(), Program::Argv(argv))
+        ..JobSpec::new(new_id(), origin, program)
     }
 }
 
@@ -103,12 +116,8 @@ async fn attend(mut publisher: Publisher, mut snapshot: Snapshot) -> anyhow::Res
         };
         snapshot.add(seq, &event);
         if snapshot.output_bytes() > MAX_ATTACHED_BYTES {
-            let kill = Request::Signal {
-                id: snapshot.info.id,
-                signal: Signal::SIGKILL as i32,
-                after_end: true,
-            };
-            let _ = publisher.server.jobs.ask::<()>(&kill).await;
+            let _ =
+                publisher.server.jobs.ask(Signal { id: snapshot.info.id, signal: SIGKILL }).await;
             tokio::spawn(publisher.run());
             bail!(
                 "the command was killed because its output passed {MAX_ATTACHED_BYTES} bytes; \
@@ -125,7 +134,9 @@ pub async fn resume_publishing(server: &Arc<Server>) -> Reply<()> {
         let request_id = label.filter(|_| exit.is_none()).and_then(|label| label.parse().ok());
         let Some(request_id) = request_id else { continue };
         if let Ok(follower) = server.jobs.follow(id.clone(), Position::Tail).await {
-            tokio::spawn(Publisher::new(server, Origin { job_id: id, request_id }, follower).run());
+            tokio::spawn(
+                Publisher::new(server, Subject { job_id: id, request_id }, follower).run(),
+            );
         }
     }
     Ok(())
@@ -134,45 +145,52 @@ pub async fn resume_publishing(server: &Arc<Server>) -> Reply<()> {
 /// Publishes that a job's stdin has closed, unless that has been done.
 pub fn input_closed(server: &Server, job_id: &str) {
     if let Some(input) = server.open_inputs.lock().remove(job_id) {
-        server.subscribers.publish(&input.origin, "command.stdin.closed", || json!({}));
+        server.subscribers.publish(&input.subject, "command.stdin.closed", || json!({}));
     }
 }
 
 struct Publisher {
     server: Arc<Server>,
-    origin: Origin,
+    subject: Subject,
     follower: Follower,
+    /// The seq of the last event that was published.
+    published: u64,
 }
 
 impl Publisher {
-    fn new(server: &Arc<Server>, origin: Origin, follower: Follower) -> Self {
+    fn new(server: &Arc<Server>, subject: Subject, follower: Follower) -> Self {
         if follower.info.stdin == StdinState::Open && follower.info.pid.is_some() {
-            let input = OpenInput { origin: origin.clone(), turn: Arc::default() };
-            server.open_inputs.lock().insert(origin.job_id.clone(), input);
+            let input = OpenInput { subject: subject.clone(), turn: Arc::default() };
+            server.open_inputs.lock().insert(subject.job_id.clone(), input);
         }
-        Self { server: server.clone(), origin, follower }
+        Self { server: server.clone(), subject, follower, published: 0 }
     }
 
     /// The job's next event, after publishing it.
     async fn next(&mut self) -> Reply<Option<(u64, Event)>> {
-        let next = self.follower.next().await?;
-        let (subscribers, origin) = (&self.server.subscribers, &self.origin);
+        let mut next = self.follower.next().await?;
+        // After a gap, the log may still hold earlier output of the quieter stream.
+        while next.as_ref().is_some_and(|(seq, _)| *seq <= self.published) {
+            next = self.follower.next().await?;
+        }
+        self.published = next.as_ref().map_or(self.published, |(seq, _)| *seq);
+        let (subscribers, subject) = (&self.server.subscribers, &self.subject);
         subscribers.keep_pace().await;
         let chunk = |output| json!({ "chunk": String::from_utf8_lossy(output) });
         match next.as_ref().map(|(_, event)| event) {
             Some(Event::Exit(exit)) => {
-                input_closed(&self.server, &origin.job_id);
-                subscribers.publish(origin, "command.exit", || status(*exit));
+                input_closed(&self.server, &subject.job_id);
+                subscribers.publish(subject, "command.exit", || status(*exit));
             }
             // The engine's own account of a failed start is not the job's output.
             Some(_) if self.follower.info.pid.is_none() => {}
             Some(Event::Stdout(output)) => {
-                subscribers.publish(origin, "command.stdout", || chunk(output))
+                subscribers.publish(subject, "command.stdout", || chunk(output))
             }
             Some(Event::Stderr(output)) => {
-                subscribers.publish(origin, "command.stderr", || chunk(output))
+                subscribers.publish(subject, "command.stderr", || chunk(output))
             }
-            None => input_closed(&self.server, &origin.job_id),
+            None => input_closed(&self.server, &subject.job_id),
         }
         Ok(next)
     }
@@ -184,15 +202,21 @@ impl Publisher {
                 Ok(None) => return,
                 // A faster follower has set the pace. The exit must still be published.
                 Err(Error::Truncated) => {
-                    let again =
-                        self.server.jobs.follow(self.origin.job_id.clone(), Position::Oldest).await;
+                    let again = self
+                        .server
+                        .jobs
+                        .follow(self.subject.job_id.clone(), Position::Oldest)
+                        .await;
                     again.map(|follower| self.follower = follower)
                 }
                 Err(error) => Err(error),
             };
             if let Err(error) = result {
-                input_closed(&self.server, &self.origin.job_id);
-                return tracing::warn!("job {} raises no more events: {error}", self.origin.job_id);
+                input_closed(&self.server, &self.subject.job_id);
+                return tracing::warn!(
+                    "job {} raises no more events: {error}",
+                    self.subject.job_id
+                );
             }
         }
     }

@@ -7,6 +7,8 @@ use serde::Serialize;
 use serde_json::ser::Formatter;
 use serde_json::{Serializer, Value};
 
+use crate::capnweb::replace_lone_surrogates;
+
 /// The stock launcher decodes each read by itself, and would corrupt a character split between two.
 struct AsciiOnly;
 
@@ -48,24 +50,8 @@ pub fn encode_open(object: &Value) -> Vec<u8> {
 /// JavaScript strings may hold half a surrogate pair, which here becomes U+FFFD, as in Node's UTF-8.
 pub fn parse_json(bytes: &[u8]) -> Option<Value> {
     serde_json::from_slice(bytes).ok().or_else(|| {
-        let mut text = String::from_utf8_lossy(bytes).into_owned().into_bytes();
-        let unit_at = |text: &[u8], at: usize| {
-            let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
-            u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-        };
-        let mut at = 0;
-        while at < text.len() {
-            at += match (unit_at(&text, at), unit_at(&text, at + 6)) {
-                (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
-                (Some(0xd800..0xe000), _) => {
-                    text[at + 2..at + 6].copy_from_slice(b"fffd");
-                    6
-                }
-                _ if text[at] == b'\\' => 2,
-                _ => 1,
-            };
-        }
-        serde_json::from_slice(&text).ok()
+        let text = String::from_utf8_lossy(bytes);
+        serde_json::from_str(replace_lone_surrogates(&text).as_deref().unwrap_or(&text)).ok()
     })
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
-use ipc::AsyncChannel;
+use ipc::call::Calling;
 use ipc::control::Report;
-use ipc::jobs::{Error, Info, Reply, Request};
+use ipc::jobs::{CloseStdin, Error, Info, Inspect, JobCall, Read, Reply, Signal, Write};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -16,9 +16,15 @@ use super::connection::{Answer, Response};
 use super::events::Outbox;
 use super::snapshot::Snapshot;
 use super::{Server, exec, json, new_id};
+use crate::caller::Caller;
 use crate::jobs::signal_number;
 
-pub async fn call(server: &Arc<Server>, request: Value, outbox: &Outbox) -> Response {
+pub async fn call(
+    server: &Arc<Server>,
+    caller: &Caller,
+    request: Value,
+    outbox: &Outbox,
+) -> Response {
     let id = Some(request["id"].clone()).filter(|id| !id.is_null() && id != "");
     let reply_to = id.unwrap_or_else(|| new_id().into());
     let kind = json::text(&request["type"]).unwrap_or_else(|| "undefined".into());
@@ -29,13 +35,14 @@ pub async fn call(server: &Arc<Server>, request: Value, outbox: &Outbox) -> Resp
     if !is_allowed {
         return Response { reply_to, answer: Answer::error("unauthorized") };
     }
-    let answer = dispatch(server, &kind, &reply_to, &request["payload"], outbox).await;
+    let answer = dispatch(server, caller, &kind, &reply_to, &request["payload"], outbox).await;
     let answer = answer.unwrap_or_else(|error| Answer::error(format!("seed daemon: {error:#}")));
     Response { reply_to, answer }
 }
 
 async fn dispatch(
     server: &Arc<Server>,
+    caller: &Caller,
     kind: &str,
     id: &Value,
     payload: &Value,
@@ -44,7 +51,7 @@ async fn dispatch(
     let done = |kind| Ok(Answer::Plain(kind, json!({ "ok": true })));
     match kind {
         "health" => Ok(health(server)),
-        "exec" => exec::exec(server, id, payload).await,
+        "exec" => exec::exec(server, caller, id, payload).await,
         "subscribe" => {
             server.subscribers.add(outbox, payload);
             done("subscribed")
@@ -110,8 +117,8 @@ impl Job<'_> {
         }
     }
 
-    async fn open_log(&self, at_end: bool) -> Reply<(Info, AsyncChannel)> {
-        self.server.jobs.open(&Request::Read { id: self.id.clone(), at_end }).await
+    async fn open_log(&self, at_end: bool) -> Reply<(Info, Calling<Read>)> {
+        self.server.jobs.open(Read { id: self.id.clone(), at_end }).await
     }
 
     async fn slot(&self) -> Option<OwnedSemaphorePermit> {
@@ -123,15 +130,16 @@ impl Job<'_> {
     }
 
     async fn kill(&self, signal: &Value) -> Reply<Snapshot> {
-        // The signal may end an attached job, which is then forgotten.
-        let before = self.server.jobs.ask(&Request::Inspect { id: self.id.clone() }).await;
         let name =
             json::text(signal).filter(|name| !name.is_empty()).unwrap_or_else(|| "TERM".into());
-        if let Some(signal) = signal_number(&name) {
-            match self.ask(Request::Signal { id: self.id.clone(), signal, after_end: true }).await {
-                Ok(()) | Err(Error::Invalid(_) | Error::Unknown) => {}
-                Err(error) => return Err(error),
-            }
+        let unknown = || Error::Invalid(format!("'{name:.40}' is not a signal"));
+        let signal = signal_number(&name).ok_or_else(unknown)?;
+        // The signal may end an attached job, which is then forgotten.
+        let before = self.server.jobs.ask(Inspect { id: self.id.clone() }).await;
+        match self.server.jobs.ask(Signal { id: self.id.clone(), signal }).await {
+            // The snapshot shows a job that has ended.
+            Ok(()) | Err(Error::Ended | Error::Unknown) => {}
+            Err(error) => return Err(error),
         }
         self.snapshot().await.or_else(|error| Ok(Snapshot::empty(before.or(Err(error))?, 0)))
     }
@@ -143,24 +151,20 @@ impl Job<'_> {
             let invalid = |error| Error::Failed(format!("the data is not base64: {error}"));
             data = STANDARD_PAD_INDIFFERENT.decode(data).map_err(invalid)?;
         }
-        self.in_turn(Request::Write { id: self.id.clone(), data: data.into() }).await?;
+        self.in_turn(Write { id: self.id.clone(), data: data.into() }).await?;
         self.snapshot().await
     }
 
     async fn close_stdin(&self) -> Reply<Snapshot> {
-        self.in_turn(Request::CloseStdin { id: self.id.clone() }).await?;
+        self.in_turn(CloseStdin { id: self.id.clone() }).await?;
         exec::input_closed(self.server, &self.id);
         self.snapshot().await
     }
 
-    async fn in_turn(&self, request: Request) -> Reply<()> {
+    async fn in_turn(&self, call: impl JobCall<Reply = ()>) -> Reply<()> {
         let turn = self.server.open_inputs.lock().get(&self.id).map(|input| input.turn.clone());
         let _turn = turn.unwrap_or_default().lock_owned().await;
-        self.ask(request).await
-    }
-
-    async fn ask(&self, request: Request) -> Reply<()> {
-        self.server.jobs.ask(&request).await
+        self.server.jobs.ask(call).await
     }
 
     fn explain(&self, kind: &str, error: Error) -> anyhow::Error {

@@ -18,12 +18,15 @@ use ipc::config::JobSocketConfig;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::Semaphore;
 
 use self::events::Subscribers;
 pub use self::json::parse_json;
 use crate::jobs::Jobs;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+/// Any user can open these, and must not use up the descriptors. One more is closed at once.
+const MAX_SSE_CONNECTIONS: usize = 128;
 
 struct Server {
     config: JobSocketConfig,
@@ -52,13 +55,18 @@ pub(crate) fn start(
         if let Err(error) = exec::resume_publishing(&server).await {
             tracing::warn!("jobs that are already running will raise no events: {error}");
         }
+        let sse_room = Arc::new(Semaphore::new(MAX_SSE_CONNECTIONS));
         loop {
             let accepted = tokio::select! {
                 accepted = socket.accept() => {
-                    accepted.map(|(stream, _)| tokio::spawn(connection::serve(server.clone(), stream)))
+                    accepted.map(|(stream, _)| drop(tokio::spawn(connection::serve(server.clone(), stream))))
                 }
                 accepted = sse.accept() => {
-                    accepted.map(|(stream, _)| tokio::spawn(sse::serve(server.clone(), stream)))
+                    accepted.map(|(stream, _)| {
+                        if let Ok(room) = sse_room.clone().try_acquire_owned() {
+                            tokio::spawn(sse::serve(server.clone(), stream, room));
+                        }
+                    })
                 }
             };
             if let Err(error) = accepted {

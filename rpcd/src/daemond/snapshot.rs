@@ -2,10 +2,9 @@
 
 use std::io;
 
-use ipc::AsyncChannel;
-use ipc::jobs::{Cause, Event, Exit, Info, Outcome, Program, Reply, Update};
+use ipc::call::Calling;
+use ipc::jobs::{Cause, Event, Exit, Info, Outcome, Program, Read, Reply, Update};
 use nix::errno::Errno;
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::OwnedSemaphorePermit;
@@ -13,6 +12,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::json;
 use crate::jobs::lost;
 
+pub const SHELL: &str = "/bin/sh";
 /// Escaped, output grows up to sixfold, so it is written in pieces.
 const PIECE_BYTES: usize = 64 << 10;
 
@@ -43,16 +43,15 @@ impl Snapshot {
 
     /// Reads the log from a call that `info` has answered.
     pub async fn read(
-        (info, mut call): (Info, AsyncChannel),
+        (info, mut call): (Info, Calling<Read>),
         limit: usize,
         slot: Option<OwnedSemaphorePermit>,
     ) -> Reply<Self> {
         let mut snapshot = Self { _slot: slot, ..Self::empty(info.clone(), limit) };
         loop {
-            match call.recv().await.map_err(lost)? {
+            match call.item().await.map_err(lost)?? {
                 Update::Event { seq, event } => snapshot.add(seq, &event),
-                Update::End => return Ok(Self { info, ..snapshot }),
-                Update::Failed(error) => return Err(error),
+                Update::End | Update::Disposed => return Ok(Self { info, ..snapshot }),
             }
         }
     }
@@ -114,7 +113,7 @@ impl Snapshot {
             Some(Exit { outcome: Outcome::NotStarted(errno), .. }) => {
                 let program = match &self.info.program {
                     Program::Argv(words) => words.first().map_or("", String::as_str),
-                    Program::Shell(_) => "sh",
+                    Program::Shell(_) => SHELL,
                 };
                 self.stderr = format!("Error: spawn {program} {:?}", Errno::from_raw(errno));
                 self.combined = self.stderr.clone();
@@ -138,17 +137,12 @@ impl Snapshot {
 
 /// An object with `exitCode` and `signal`.
 pub fn status(exit: Exit) -> Value {
-    let (code, signal) = match exit.outcome {
-        Outcome::Exited(code) => (Some(code), None),
-        Outcome::Signalled(number) => {
-            let name = Signal::try_from(number)
-                .map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string());
-            (None, Some(name))
-        }
-        Outcome::NotStarted(_) => (Some(127), None),
-        Outcome::Lost => (None, None),
+    let code = match exit.outcome {
+        Outcome::Exited(code) => Some(code),
+        Outcome::NotStarted(_) => Some(127),
+        Outcome::Signalled(_) | Outcome::Lost => None,
     };
-    json!({ "exitCode": code, "signal": signal })
+    json!({ "exitCode": code, "signal": exit.signal_name() })
 }
 
 fn keep_tail(string: &mut String, limit: usize) {

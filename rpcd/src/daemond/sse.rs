@@ -17,6 +17,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::Server;
@@ -26,7 +27,7 @@ use super::events::{Outbound, Outbox, Queued};
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
-pub async fn serve(server: Arc<Server>, stream: TcpStream) {
+pub async fn serve(server: Arc<Server>, stream: TcpStream, _room: OwnedSemaphorePermit) {
     let (outbox, queue) = Outbox::new();
     let queue = Mutex::new(Some(queue));
     let service = service_fn(|request: hyper::Request<_>| {

@@ -5,11 +5,13 @@ use std::fmt::Display;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 
+use super::job_metrics;
 use super::reports::{backend_name, prompt_stats, promptly};
 use crate::daemon::Daemon;
 
 pub async fn metrics(daemon: &Daemon) -> Response {
-    let (stats, jobs) = tokio::join!(prompt_stats(daemon), promptly(daemon.jobs.list()));
+    let (stats, jobs) =
+        tokio::join!(prompt_stats(daemon), promptly(job_metrics::lines(&daemon.jobs)));
     let mut page = Page::default();
     let (version, backend) = (env!("CARGO_PKG_VERSION"), backend_name(daemon.config.backend));
     page.family("info", [(format!(r#"version="{version}",backend="{backend}""#), 1)]);
@@ -22,8 +24,7 @@ pub async fn metrics(daemon: &Daemon) -> Response {
         responding.map(|(name, answered)| (worker(name), u8::from(answered))),
     );
 
-    let running = jobs.map(|jobs| jobs.iter().filter(|job| job.exit.is_none()).count());
-    page.family("jobs_running", running.map(|count| (worker("execd"), count)));
+    page.0 += &jobs.unwrap_or_default();
     for (name, figure) in stats.into_iter().flat_map(|stats| stats.figures) {
         page.family(&name, [(worker("mountd"), figure)]);
     }

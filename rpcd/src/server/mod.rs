@@ -2,6 +2,7 @@
 
 mod connect;
 mod gate;
+mod job_metrics;
 mod metrics;
 mod owner;
 mod record;
