@@ -11,7 +11,6 @@ use tokio::sync::{OnceCell, oneshot};
 
 use crate::bounds::Bounds;
 use crate::jobs::Jobs;
-use crate::rpc::Roster;
 use crate::workspace::Mountd;
 
 pub struct Daemon {
@@ -24,7 +23,6 @@ pub struct Daemon {
     pub fresh_index: OnceCell<bool>,
     /// Dropping it closes the connection that the last `/connect` made.
     pub dialled: Mutex<Option<oneshot::Sender<()>>>,
-    pub roster: Roster,
     pub counters: Counters,
 }
 
@@ -40,7 +38,6 @@ impl Daemon {
             status: Mutex::default(),
             fresh_index: OnceCell::new(),
             dialled: Mutex::default(),
-            roster: Roster::default(),
             counters: Counters::default(),
         })
     }

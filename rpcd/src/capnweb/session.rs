@@ -79,12 +79,7 @@ impl Session {
     }
 
     pub fn wants_input(&self) -> bool {
-        !self.is_behind() && self.outbox.bytes < PAUSE_BYTES
-    }
-
-    /// Whether input waits for work on this side.
-    pub fn is_behind(&self) -> bool {
-        self.draining_bytes >= PAUSE_BYTES
+        self.draining_bytes < PAUSE_BYTES && self.outbox.bytes < PAUSE_BYTES
     }
 
     pub fn receive(&mut self, text: &str) -> Result<(), Fatal> {

@@ -2,11 +2,9 @@
 
 mod defuse;
 mod peer;
-mod roster;
 mod socket;
 
 pub use peer::{Method, Peer, Reader, Root, Writer};
-pub use roster::Roster;
 pub use socket::serve;
 
 pub use crate::http::socket::{Socket, close, close_patiently};

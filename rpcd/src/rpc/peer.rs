@@ -8,11 +8,9 @@ use futures_util::future::BoxFuture;
 use ipc::workspace::{EndSession, SessionId};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
-use tokio::sync::OnceCell;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::defuse::defuse;
-use super::roster::Presence;
 use crate::caller::Caller;
 use crate::capnweb::{Call, Error, Id, Session, Source, Value};
 use crate::daemon::Daemon;
@@ -38,8 +36,6 @@ struct PeerState {
     /// Streams take turns at the socket, in the order they asked.
     turn: tokio::sync::Mutex<()>,
     sync_id: OnceLock<SessionId>,
-    presence: Arc<Presence>,
-    roll_called: OnceCell<()>,
     /// By exec id, what closes when the latest call on it has its answer.
     latest_calls: Mutex<FxHashMap<String, oneshot::Receiver<()>>>,
 }
@@ -54,8 +50,6 @@ impl Peer {
             session,
             turn: <_>::default(),
             sync_id: OnceLock::new(),
-            presence: Arc::default(),
-            roll_called: OnceCell::new(),
             latest_calls: Mutex::default(),
         }))
     }
@@ -69,20 +63,8 @@ impl Peer {
     }
 
     pub fn sync_id(&self) -> SessionId {
-        *self.0.sync_id.get_or_init(|| {
-            let id = SessionId((uuid::Uuid::new_v4().as_u64_pair().0 >> 1) | 1);
-            self.daemon().roster.join(id, self.0.presence.clone());
-            id
-        })
-    }
-
-    /// The first time, waits until mountd has ended the sessions whose peers have gone.
-    pub async fn outlast_dead_sessions(&self) {
-        self.0.roll_called.get_or_init(|| self.daemon().roster.call_roll(self.sync_id())).await;
-    }
-
-    pub(super) fn presence(&self) -> &Presence {
-        &self.0.presence
+        let random = || SessionId((uuid::Uuid::new_v4().as_u64_pair().0 >> 1) | 1);
+        *self.0.sync_id.get_or_init(random)
     }
 
     /// For a method that returns a stream, before it does anything.
@@ -173,7 +155,6 @@ impl Drop for PeerState {
             let daemon = self.daemon.clone();
             tokio::spawn(async move {
                 daemon.mountd.ask(EndSession { session }).await.ok();
-                daemon.roster.leave(session);
             });
         }
     }

@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -27,7 +26,6 @@ enum Ending {
     Closed,
     Replaced,
     Stopping,
-    Silent,
     Broken(Error),
     Fatal(Fatal),
 }
@@ -49,7 +47,6 @@ pub async fn serve(
         biased;
         _ = replaced => Ending::Replaced,
         () = stop.begun() => Ending::Stopping,
-        () = peer.presence().lost() => Ending::Silent,
         ending = poll_fn(|context| exchange(&peer, &mut socket, context)) => ending,
     };
     peer.session().close();
@@ -64,7 +61,6 @@ pub async fn serve(
         ) => (CloseCode::Normal, "the peer left".to_owned(), None),
         Ending::Replaced => (CloseCode::Normal, "replaced by new /connect".to_owned(), None),
         Ending::Stopping => (CloseCode::Away, stop::REASON.to_owned(), None),
-        Ending::Silent => (CloseCode::Away, "no answer to a ping".to_owned(), None),
         Ending::Fatal(fatal) => (ABORTED, fatal.to_string(), Some(Session::abort_message(&fatal))),
         Ending::Broken(Error::Capacity(_)) => {
             (CloseCode::Size, format!("a message is over {MAX_MESSAGE_BYTES} bytes"), None)
@@ -97,7 +93,6 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
             Poll::Pending => input_left = false,
             Poll::Ready(Some(Ok(Message::Text(message)))) => {
                 read += message.len();
-                peer.presence().heard.store(true, Relaxed);
                 counters.received_bytes.add(message.len());
                 if let Err(fatal) = session.receive(&message) {
                     return Poll::Ready(Ending::Fatal(fatal));
@@ -107,10 +102,6 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
                 return Poll::Ready(Ending::Fatal(Fatal::NotText));
             }
             Poll::Ready(Some(Ok(Message::Close(_))) | None) => return Poll::Ready(Ending::Closed),
-            Poll::Ready(Some(Ok(Message::Pong(_)))) => {
-                read = TURN_BYTES;
-                peer.presence().confirm();
-            }
             // Answers to pings pile up unless this side waits for them to go.
             Poll::Ready(Some(Ok(_))) => {
                 read = TURN_BYTES;
@@ -119,16 +110,8 @@ fn exchange(peer: &Peer, socket: &mut Socket, context: &mut Context<'_>) -> Poll
             Poll::Ready(Some(Err(error))) => return Poll::Ready(Ending::Broken(error)),
         }
     }
-    if session.is_behind() {
-        // The answer to a ping may be among what is left unread.
-        peer.presence().heard.store(true, Relaxed);
-    }
     let mut send = || loop {
         ready!(socket.poll_ready_unpin(context))?;
-        if peer.presence().ping_due.swap(false, Relaxed) {
-            socket.start_send_unpin(Message::Ping(<_>::default()))?;
-            continue;
-        }
         let Some(message) = session.next_message() else {
             return socket.poll_flush_unpin(context);
         };

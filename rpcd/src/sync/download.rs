@@ -47,10 +47,6 @@ impl Downloader {
     }
 
     pub async fn changes(peer: &Peer, mut fetch: Fetch) -> Reply<(Window, Self)> {
-        // One that starts from nothing is a new host in any case.
-        if fetch.after.rev > 0 {
-            peer.outlast_dead_sessions().await;
-        }
         let mountd = &peer.daemon().mountd;
         let ticket = mountd.sync.enter(1).await;
         let (window, calling) = mountd.open(fetch.clone()).await?;
