@@ -54,8 +54,8 @@ function tellJanitor(line: string): void {
 }
 
 /** A new directory that every user can enter. It goes at the end, with whatever is mounted in it. */
-export function scratch(owner: Owner): string {
-  const dir = realpathSync(mkdtempSync(join(tmpdir(), "computerd-")));
+export function scratch(owner: Owner, parent = tmpdir()): string {
+  const dir = realpathSync(mkdtempSync(join(parent, "computerd-")));
   chmodSync(dir, 0o755);
   tellJanitor(`dir ${dir}`);
   defer(owner, () => execFileSync("sh", [SWEEP], { input: `dir ${dir}\n`, timeout: 300_000 }));

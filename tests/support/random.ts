@@ -26,3 +26,18 @@ export function setting(name: string, fallback: number): number {
   if (!Number.isFinite(value)) throw new Error(`${name} is not a number: ${process.env[name]}`);
   return value;
 }
+
+/** Takes out steps for as long as the rest still fails, and there is time. */
+export async function shrink<T>(steps: T[], fails: (steps: T[]) => Promise<boolean>, timeMs: number): Promise<T[]> {
+  const deadline = Date.now() + timeMs;
+  for (let size = Math.ceil(steps.length / 2); size > 0; ) {
+    const before = steps.length;
+    for (let at = 0; at < steps.length && Date.now() < deadline; ) {
+      const rest = steps.toSpliced(at, size);
+      if (await fails(rest)) steps = rest;
+      else at += size;
+    }
+    if (size > 1 || steps.length === before) size >>= 1;
+  }
+  return steps;
+}

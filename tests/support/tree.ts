@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { createHash } from "node:crypto";
+import { lstatSync, readdirSync, readFileSync, readlinkSync } from "node:fs";
 import type { Daemon } from "./daemon.ts";
 
 export type Tree = Map<string, string>;
@@ -39,4 +40,15 @@ export function assertSameTree(actual: Tree, expected: Tree, what = "the trees d
     .map((path) => `  ${path}: ${actual.get(path) ?? "missing"}, expected ${expected.get(path) ?? "nothing"}`);
   if (differences.length > 0)
     assert.fail(`${what} at ${differences.length} paths:\n${differences.slice(0, 20).join("\n")}`);
+}
+
+/** Reads a tree in this process, which is quick, and hangs on a dead mount. */
+export function localTree(root: string, dir = "", tree: Tree = new Map()): Tree {
+  for (const entry of readdirSync(`${root}/${dir}`, { withFileTypes: true })) {
+    const [name, path] = [dir + entry.name, `${root}/${dir}${entry.name}`];
+    if (entry.isSymbolicLink()) tree.set(name, describeNode.symlink(readlinkSync(path)));
+    else if (entry.isFile()) tree.set(name, describeNode.file(lstatSync(path).mode, readFileSync(path)));
+    else localTree(root, `${name}/`, tree.set(name, describeNode.dir(lstatSync(path).mode)));
+  }
+  return tree;
 }
