@@ -43,6 +43,26 @@ eachBackend((backend) => {
     assert.deepEqual(await remote.changes(), {});
   });
 
+  test("a whole file is reported once, as after an editor's save", needs("inotifywait"), async (t) => {
+    if (backend === "shim") t.todo();
+    const { daemon, remote } = await startWithRemote(t, { backend });
+    await remote.push(remote.file("old", "old", 0o444));
+    const watcher = await background(
+      daemon,
+      "inotifywait -m -e close_write,moved_to --format %f . 2>&1 | sed -u 's/Watches established./ready/'",
+    );
+    await watcher.waitFor("ready");
+    watcher.lines.length = 0;
+    await remote.push(remote.file("pushed", "x"), remote.file("read-only", "x", 0o444));
+    await remote.push(remote.file("old", "new", 0o444));
+    for (const body of ["first", "second"]) {
+      assert((await daemon.fetch("/api/files/put", { method: "PUT", body })).ok);
+    }
+    assert.equal(await daemon.sh("cat old put; stat -c %h old put; touch end"), "newsecond1\n1\n");
+    await watcher.waitFor("end");
+    assert.deepEqual(watcher.lines, ["pushed", "read-only", "old", "put", "put", "end"]);
+  });
+
   test("fs.watch on a directory", async (t) => {
     const { remote, expect } = await watch(
       t,

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use ipc::Channel;
 use ipc::link::Acceptor;
-use ipc::witness::{Action, Repeat, Request};
+use ipc::witness::{Action, Repeat, Request, STAGE};
 use procfs_core::FromBufRead;
 use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags, Timespec, Timestamps};
 
 use crate::descendants;
 
@@ -43,17 +43,23 @@ fn repeat_all(repeats: &[Repeat], mount_point: &Path) -> io::Result<()> {
         return Err(io::Error::other("the workspace is not mounted"));
     }
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    let stage = fs::openat2(&root, STAGE, directory, Mode::empty(), resolve).ok();
     for Repeat { path, action } in repeats {
         let (parent, name) = path.rsplit_once('/').unwrap_or((".", path));
         // One fails when a command has got there first, and its own change raised the event.
         if let Ok(dir) = fs::openat2(&root, parent, directory, Mode::empty(), resolve) {
-            let _ = repeat(&dir, name, *action);
+            let _ = repeat(&dir, name, *action, stage.as_ref());
         }
     }
     Ok(())
 }
 
-fn repeat(dir: &OwnedFd, name: &str, action: Action) -> rustix::io::Result<()> {
+fn repeat(
+    dir: &OwnedFd,
+    name: &str,
+    action: Action,
+    stage: Option<&OwnedFd>,
+) -> rustix::io::Result<()> {
     let some_time = Timespec::default();
     // inotify reports a new mtime alone as a modification, and both times as a new attribute.
     let touch = |last_access| {
@@ -63,12 +69,19 @@ fn repeat(dir: &OwnedFd, name: &str, action: Action) -> rustix::io::Result<()> {
     let modify = || touch(Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT });
     match action {
         Action::CreateFile => {
-            let _ = fs::mknodat(dir, name, FileType::RegularFile, Mode::RUSR, 0);
+            // Its closing tells watchers that the file is whole.
+            let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+            let _file = fs::openat(dir, name, flags, Mode::RUSR);
             modify()
         }
         Action::CreateDir => fs::mkdirat(dir, name, Mode::RWXU),
         Action::CreateSymlink => fs::symlinkat(name, dir, name),
-        Action::Modify => modify(),
+        Action::Modify => {
+            // Opening it for writing would need the right to, and keep others from running it.
+            let _ = stage.map(|stage| fs::renameat(stage, name, dir, name));
+            // Last, so that the kernel is left knowing the real file by its name.
+            modify()
+        }
         Action::ChangeMode => touch(some_time),
         Action::Unlink => fs::unlinkat(dir, name, AtFlags::empty()),
         Action::RemoveDir => fs::unlinkat(dir, name, AtFlags::REMOVEDIR),

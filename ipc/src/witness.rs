@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// In the mount's root, a directory that only the witness sees and that has a file of every name.
+/// No real name is this long.
+pub const STAGE: &[u8] = &[b'.'; 256];
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Repeats changes through the mount, which alone raises inotify events.

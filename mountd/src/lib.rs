@@ -41,16 +41,20 @@ pub fn run(config: MountdConfig, mut control: Channel) -> Result<()> {
         }
         Err(error) => return Err(error),
     };
+    // Not in the loop below, which must never wait for the disk.
+    let (files, interval) = (workspace.files.clone(), std::time::Duration::from_secs(10));
+    spawn_vital("expiry", move || {
+        loop {
+            std::thread::sleep(interval);
+            files.holds.release_abandoned();
+        }
+    })?;
     control.send(&Report::Ready)?;
     loop {
         match control.recv()? {
             Order::Ping => {
-                if workspace.mount.as_ref().is_none_or(|mount| mount.is_responsive()) {
-                    control.send(&Report::Pong)?;
-                }
-                if workspace.files.holds.count() > 0 {
-                    workspace.files.holds.release_abandoned();
-                }
+                workspace.mount.iter().for_each(|mount| mount.wait_for_sign_of_life());
+                control.send(&Report::Pong)?;
             }
             Order::Stop => return workspace.close(&config),
             _ => {}

@@ -32,7 +32,6 @@ pub struct Files {
     pub user: User,
     /// Who owns a node from when mountd makes it until it gives it away.
     pub own_uid: u32,
-    pub own_gid: u32,
     pub ignore: Matcher,
     pub changes: Arc<Changes>,
     pub holds: Holds,
@@ -54,7 +53,6 @@ impl Files {
             tree,
             user: config.workspace_user.clone(),
             own_uid: rustix::process::geteuid().as_raw(),
-            own_gid: rustix::process::getegid().as_raw(),
             ignore: Matcher::new(&config.ignore)?,
             changes,
             holds: Holds::open(config.state_dir.join("objects"), !config.first_start)?,

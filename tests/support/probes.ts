@@ -45,6 +45,10 @@ for path in "f", "d":
     print([name for name in os.listxattr(path) if name.startswith("user.")], attempt(os.setxattr, path, "trusted.a", b""))
     print(attempt(os.removexattr, path, "user.a"), attempt(os.removexattr, path, "user.a"))`),
 
+  ACLs: `umask 077; mkdir d; setfacl -m d:u:daemon:rwx,d:o::rx d; touch d/inherits plain; mkdir d/sub
+    setfacl -m u:daemon:rw plain; cp -p plain copy; chmod g-w copy; stat -c '%n %a' d/* plain copy; getfacl -n d/* plain copy
+    setfacl -k d; touch d/masked; setfacl -b plain; ls -ld d d/* plain copy | cut -c 1-11`,
+
   "hard links share one stable inode": py(`
 write("a", "1"); inode = os.stat("a").st_ino; os.mkdir("d"); os.link("a", "d/b"); write("d/b", "22")
 print(read("a"), os.stat("a").st_nlink, os.stat("d/b").st_ino == inode, [e.inode() == inode for e in os.scandir("d")])

@@ -5,105 +5,133 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ipc::witness::{self, Action, Repeat};
 use parking_lot::MutexGuard;
+use rustix::fs::OFlags;
 
-use super::Mount;
-use super::arena::Cell;
-use super::fs::Fs;
+use super::arena::{Cell, NodeId};
+use super::content::QUICK_BYTES;
+use super::filesystem::Filesystem;
+use super::mount::Mount;
+use super::nodes::NodeName;
 use super::notices::Notice;
 use crate::editor::Dir;
-use crate::tree::{Inode, Stat};
+use crate::tree::{Handle, Stat};
 
 /// A push does not wait longer than this for execd, which may be restarting.
 const WITNESS_PATIENCE: Duration = Duration::from_secs(5);
 
-/// A change to a directory, or to a node, that the kernel knows.
+/// A change in a directory that the kernel knows.
 pub struct Effect {
-    pub parent: Inode,
-    pub name: Box<[u8]>,
-    pub action: Action,
-    /// What had the name before.
-    pub old: Option<Stat>,
-    /// `None` if no watcher can be looking.
+    name: NodeName,
+    action: Action,
+    /// What had the name before, and its node if the kernel knows it.
+    old: Option<(Stat, Option<NodeId>)>,
+    /// `None` if the witness cannot reach it.
     path: Option<String>,
 }
 
 impl Effect {
-    /// The kernel would forget a removed directory before the script could hold on to it.
-    fn waits_for_script(&self) -> bool {
+    /// The kernel would forget a removed directory before the replay could hold on to it.
+    fn waits_for_replay(&self) -> bool {
         self.action == Action::RemoveDir
     }
 
     fn notices(&self) -> impl Iterator<Item = Notice> {
-        let name = (self.parent, self.name.clone());
+        let name = self.name.clone();
         let about_name = match self.old {
             None => Some(Notice::Expired(name)),
             Some(_) if self.action == Action::ChangeMode => None,
-            Some(old) if !old.is_dir() && old.links == 1 => Some(Notice::Deleted(name, old.inode)),
+            Some((old, Some(id))) if !old.is_dir() && old.links == 1 => {
+                Some(Notice::Deleted(name, id))
+            }
             Some(_) => Some(Notice::Detached(name)),
         };
-        about_name.into_iter().chain(self.old.map(|old| Notice::NewAttributes(old.inode)))
+        about_name.into_iter().chain(self.old.and_then(|(_, id)| id).map(Notice::NewAttributes))
     }
 }
 
 /// Holds the kernel's requests back during one change to the tree. Without a mount it is nothing.
-pub struct Paused<'a>(Option<(&'a Mount, MutexGuard<'a, Fs>)>);
+/// Dropped without [`Self::finish`], it undoes what it has prepared.
+pub struct Paused<'a> {
+    locked: Option<(&'a Mount, MutexGuard<'a, Filesystem>)>,
+    parked: Option<NodeId>,
+    /// Closed after the lock has gone, since that is what deletes it.
+    large_file: Option<Handle>,
+}
 
 impl<'a> Paused<'a> {
     pub fn new(mount: Option<&'a Mount>) -> Self {
-        Self(mount.map(|mount| {
-            let mut fs = mount.fs.lock();
-            fs.nodes.arena.set(Cell::Unannounced, 1);
-            (mount, fs)
-        }))
+        let mut locked = mount.map(|mount| (mount, mount.fs.lock()));
+        locked.iter_mut().for_each(|(_, fs)| fs.nodes.arena.set(Cell::Unannounced, 1));
+        Self { locked, parked: None, large_file: None }
     }
 
     pub fn before_unlink(&mut self, dir: &Dir, name: &[u8], old: &Stat) -> rustix::io::Result<()> {
-        self.0.as_mut().map_or(Ok(()), |(_, fs)| {
-            fs.nodes.before_unlink(old.inode, dir.inode, &dir.handle, name)
-        })
+        let Some((_, fs)) = &mut self.locked else { return Ok(()) };
+        let parent = fs.nodes.id_of(dir.inode).unwrap_or(NodeId(0));
+        self.parked = fs.nodes.before_unlink(old, (parent, name), &dir.handle)?;
+        let is_large = old.size > QUICK_BYTES;
+        self.large_file = is_large.then(|| dir.handle.open(name, OFlags::PATH).ok()).flatten();
+        Ok(())
     }
 
     pub fn finish(
-        self,
+        mut self,
         dir: &Dir,
         name: &[u8],
         action: Action,
         old: Option<Stat>,
     ) -> Option<Effect> {
-        let (mount, mut fs) = self.0?;
-        let is_visible = fs.nodes.knows(dir.inode);
-        if !is_visible && !old.is_some_and(|old| fs.nodes.knows(old.inode)) {
-            return None;
-        }
+        self.parked = None;
+        let (mount, fs) = self.locked.as_mut()?;
+        let old = old.map(|old| (old, fs.nodes.id_of(old.inode)));
+        let Some(parent) = fs.nodes.id_of(dir.inode) else {
+            // The kernel may know the file by another name.
+            mount.notices.post(vec![Notice::NewAttributes(old?.1?)]);
+            return Some(Effect { name: (NodeId(0), name.into()), action, old, path: None });
+        };
         if action != Action::ChangeMode {
-            old.inspect(|old| fs.nodes.remove_link(old.inode, dir.inode, name));
-            fs.unannounced.insert((dir.inode, name.into()));
+            fs.unannounced.insert((parent, name.into()));
+            old.inspect(|(old, _)| fs.nodes.remove_link(old.inode, (parent, name)));
         }
-        let path = is_visible.then(|| String::from_utf8(dir.child_path(name)).ok()).flatten();
-        let effect = Effect { parent: dir.inode, name: name.into(), action, old, path };
-        if !effect.waits_for_script() {
+        let path = Some(dir.child_path(name)).filter(|path| path.len() < libc::PATH_MAX as usize);
+        let path = path.and_then(|path| String::from_utf8(path).ok());
+        let effect = Effect { name: (parent, name.into()), action, old, path };
+        if !effect.waits_for_replay() {
             // At once, since what a command writes to a replaced file goes nowhere.
-            mount.notices.wait().post(effect.notices().collect());
+            mount.notices.post(effect.notices().collect());
         }
         Some(effect)
     }
 }
 
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        if let Some((id, (_, fs))) = self.parked.zip(self.locked.as_mut()) {
+            fs.nodes.unpark(id);
+        }
+    }
+}
+
 impl Mount {
     pub fn announce(self: &Arc<Self>, effects: Vec<Effect>) {
-        let has_witness = !effects.is_empty() && !self.is_repeating.swap(true, Ordering::AcqRel);
-        if has_witness {
-            self.fs.lock().write_script(&effects);
+        let mut guard = self.fs.lock();
+        let fs = &mut *guard;
+        let has_witness =
+            !effects.is_empty() && !std::mem::replace(&mut fs.replay.is_running, true);
+        for Effect { name, action, old, .. } in effects.iter().filter(|_| has_witness) {
+            if *action != Action::ChangeMode {
+                fs.replay.add(&mut fs.nodes, name.clone(), old.map(|(old, _)| old));
+            }
         }
-        let dirs: HashSet<_> = effects.iter().map(|effect| effect.parent).collect();
+        drop(guard);
+        let dirs: HashSet<_> = effects.iter().map(|effect| effect.name.0).collect();
         let notices =
-            effects.iter().filter(|effect| effect.waits_for_script()).flat_map(Effect::notices);
-        self.notify(notices.chain(dirs.into_iter().map(Notice::NewContent)).collect());
+            effects.iter().filter(|effect| effect.waits_for_replay()).flat_map(Effect::notices);
+        self.notices.deliver(notices.chain(dirs.into_iter().map(Notice::NewContent)).collect());
         let mut fs = self.fs.lock();
         fs.unannounced.clear();
         fs.nodes.arena.set(Cell::Unannounced, 0);
@@ -118,10 +146,10 @@ impl Mount {
 
     /// For a name that mountd has added there, and that nobody can have looked for.
     pub fn note_new_name_in_root(&self) {
-        self.notices.wait().post(vec![Notice::NewContent(self.root)]);
+        self.notices.post(vec![Notice::NewContent(NodeId::ROOT)]);
     }
 
-    /// The script lasts for as long as the witness is at work, even if the push goes on without.
+    /// The replay lasts for as long as the witness is at work, even if the push goes on without.
     fn have_repeated(self: &Arc<Self>, repeats: Vec<Repeat>) {
         let (done, finished) = std::sync::mpsc::channel::<()>();
         let mount = self.clone();
@@ -136,33 +164,33 @@ impl Mount {
                 tracing::debug!("file watchers may have missed a push: {error}");
             }
             mount.fs.lock().nodes.arena.set(Cell::Witness, 0);
-            mount.end_repeating();
+            mount.end_replay();
             drop(done);
         });
         match spawned {
             Ok(_) => drop(finished.recv_timeout(WITNESS_PATIENCE)),
-            Err(_) => self.end_repeating(),
+            Err(_) => self.end_replay(),
         }
     }
 
-    fn end_repeating(&self) {
-        self.fs.lock().end_script();
-        self.is_repeating.store(false, Ordering::Release);
+    fn end_replay(&self) {
+        let fs = &mut *self.fs.lock();
+        fs.replay.end(&mut fs.nodes);
     }
 
     /// Makes up for what an earlier mountd had not told the kernel, or has missed.
     pub fn recover(self: &Arc<Self>) {
-        let fs = self.fs.lock();
-        let (unannounced, witness) =
-            (fs.nodes.arena.get(Cell::Unannounced), fs.nodes.arena.get(Cell::Witness));
-        let is_shared = fs.files.watcher.is_some();
+        let mut fs = self.fs.lock();
+        let is_behind = fs.nodes.arena.get(Cell::Unannounced) != 0 || fs.files.watcher.is_some();
+        let had_witness = fs.nodes.arena.get(Cell::Witness) != 0
+            && !std::mem::replace(&mut fs.replay.is_running, true);
         drop(fs);
-        if unannounced != 0 || is_shared {
+        if is_behind {
             self.refresh(None);
             self.fs.lock().nodes.arena.set(Cell::Unannounced, 0);
         }
         // The witness takes one call at a time, so its answer shows that it has finished.
-        if witness != 0 && !self.is_repeating.swap(true, Ordering::AcqRel) {
+        if had_witness {
             self.have_repeated(Vec::new());
         }
     }

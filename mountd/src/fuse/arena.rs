@@ -6,14 +6,16 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+pub use fuser::INodeNo as NodeId;
 use memmap2::MmapMut;
 
 use crate::tree::Inode;
 
 /// Address space only: pages are allocated as they are touched.
 const CAPACITY: u64 = 4 << 30;
-const FIRST_RECORD: usize = 64;
+const FIRST_RECORD: usize = 128;
 /// Records are multiples of this: a type, a size in units, a name's length, two words, the name.
+/// In the name's place a node has its file's birth time, then its inode number unless that is its id.
 const UNIT: usize = 32;
 const NAME: usize = 24;
 const MAX_UNITS: usize = (NAME + 255).div_ceil(UNIT);
@@ -28,7 +30,7 @@ pub enum Cell {
     RecordBytes = 0,
     /// The latest request that was read.
     LatestRequest = 8,
-    /// The latest request that must not take effect twice, and the nodes that it is about.
+    /// The latest request that must not take effect twice, and the inodes that it is about.
     Request = 16,
     Subject = 24,
     Displaced = 32,
@@ -36,14 +38,20 @@ pub enum Cell {
     Witness = 40,
     /// Not zero while the tree has changes that the kernel has not been told of.
     Unannounced = 48,
+    /// The oldest request that waits for another thread, if any.
+    OldestDeferred = 56,
+    /// When the first mountd began, in nanoseconds.
+    MountedAt = 64,
+    /// How many files could not have their inode number as their id.
+    Renumbered = 72,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(u32);
 
 pub enum Record {
-    Node(Slot, Inode),
-    Link(Slot, Inode),
+    Node(Slot, NodeId),
+    Link(Slot, NodeId),
 }
 
 pub struct Arena {
@@ -67,8 +75,8 @@ impl Arena {
                 _ if !(1..=MAX_UNITS).contains(&units) => {
                     return Err(io::Error::other("the node table is damaged"));
                 }
-                NODE => records.push(Record::Node(slot, arena.word(offset + 8))),
-                LINK => records.push(Record::Link(slot, arena.word(offset + 8))),
+                NODE => records.push(Record::Node(slot, NodeId(arena.word(offset + 8)))),
+                LINK => records.push(Record::Link(slot, NodeId(arena.word(offset + 8)))),
                 _ => arena.free[units].push(slot),
             }
             offset += units * UNIT;
@@ -84,12 +92,26 @@ impl Arena {
         self.set_word(cell as usize, value);
     }
 
-    pub fn add_node(&mut self, node: Inode) -> Option<Slot> {
-        self.add(NODE, node, 0, &[])
+    pub fn add_node(&mut self, node: NodeId, inode: Inode, birth: u64) -> Option<Slot> {
+        let file = [birth.to_ne_bytes(), inode.to_ne_bytes()];
+        self.add(NODE, node, 0, file[..1 + usize::from(inode != node.0)].as_flattened())
     }
 
-    pub fn add_link(&mut self, node: Inode, parent: Inode, name: &[u8]) -> Option<Slot> {
-        self.add(LINK, node, parent, name)
+    pub fn add_link(&mut self, node: NodeId, parent: NodeId, name: &[u8]) -> Option<Slot> {
+        self.add(LINK, node, parent.0, name)
+    }
+
+    pub fn inode(&self, node: Slot) -> Inode {
+        let offset = node.0 as usize;
+        self.word(offset + if self.memory[offset + 2] > 8 { NAME + 8 } else { 8 })
+    }
+
+    pub fn birth(&self, node: Slot) -> u64 {
+        self.word(node.0 as usize + NAME)
+    }
+
+    pub fn set_birth(&mut self, node: Slot, birth: u64) {
+        self.set_word(node.0 as usize + NAME, birth);
     }
 
     pub fn lookups(&self, node: Slot) -> u64 {
@@ -101,10 +123,10 @@ impl Arena {
     }
 
     /// The link's parent and name.
-    pub fn link(&self, link: Slot) -> (Inode, &[u8]) {
+    pub fn link(&self, link: Slot) -> (NodeId, &[u8]) {
         let offset = link.0 as usize;
         let length = usize::from(self.memory[offset + 2]);
-        (self.word(offset + 16), &self.memory[offset + NAME..][..length])
+        (NodeId(self.word(offset + 16)), &self.memory[offset + NAME..][..length])
     }
 
     pub fn remove(&mut self, slot: Slot) {
@@ -115,7 +137,7 @@ impl Arena {
     }
 
     /// `None` when the arena is full or the name too long.
-    fn add(&mut self, kind: u8, node: Inode, value: u64, name: &[u8]) -> Option<Slot> {
+    fn add(&mut self, kind: u8, node: NodeId, value: u64, name: &[u8]) -> Option<Slot> {
         let length = u8::try_from(name.len()).ok()?;
         let units = (NAME + name.len()).div_ceil(UNIT);
         let slot = self.free[units].pop().or_else(|| {
@@ -128,7 +150,7 @@ impl Arena {
         let offset = slot.0 as usize;
         self.memory[offset + 2] = length;
         self.memory[offset + NAME..][..name.len()].copy_from_slice(name);
-        self.set_word(offset + 8, node);
+        self.set_word(offset + 8, node.0);
         self.set_word(offset + 16, value);
         self.memory[offset] = kind;
         compiler_fence(Ordering::SeqCst);
@@ -157,18 +179,19 @@ mod tests {
         let memfd = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         let (mut arena, records) = Arena::open(&memfd).unwrap();
         assert!(records.is_empty());
-        let node = arena.add_node(7).unwrap();
+        let node = arena.add_node(NodeId(7), 9, 11).unwrap();
         arena.set_lookups(node, 3);
-        let removed = arena.add_link(7, 2, &[b'x'; 255]).unwrap();
-        let link = arena.add_link(7, 5, b"name").unwrap();
+        let removed = arena.add_link(NodeId(7), NodeId(2), &[b'x'; 255]).unwrap();
+        let link = arena.add_link(NodeId(7), NodeId(5), b"name").unwrap();
         arena.remove(removed);
         drop(arena);
 
         let (mut arena, records) = Arena::open(&memfd).unwrap();
         assert!(
-            matches!(records[..], [Record::Node(a, 7), Record::Link(b, 7)] if (a, b) == (node, link))
+            matches!(records[..], [Record::Node(a, NodeId(7)), Record::Link(b, NodeId(7))] if (a, b) == (node, link))
         );
-        assert_eq!((arena.lookups(node), arena.link(link)), (3, (5, &b"name"[..])));
-        assert_eq!(arena.add_link(8, 2, &[b'y'; 250]), Some(removed));
+        assert_eq!((arena.lookups(node), arena.link(link)), (3, (NodeId(5), &b"name"[..])));
+        assert_eq!((arena.inode(node), arena.birth(node)), (9, 11));
+        assert_eq!(arena.add_link(NodeId(8), NodeId(2), &[b'y'; 250]), Some(removed));
     }
 }

@@ -10,12 +10,15 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use parking_lot::Mutex;
 
+/// Past this, work waits its turn.
+const MAX_THREADS: usize = 64;
 const MAX_SPARE_THREADS: usize = 4;
 
 type Work = Box<dyn FnOnce() + Send>;
 
 pub struct Background(Sender<Work>);
 
+/// Each thread holds one reference.
 struct Pool {
     queue: Mutex<Receiver<Work>>,
     spare_threads: AtomicUsize,
@@ -46,7 +49,9 @@ impl Pool {
             .is_ok()
         {
             let Ok(work) = self.queue.lock().recv() else { break };
-            if self.spare_threads.fetch_sub(1, Ordering::Relaxed) == 1 {
+            if self.spare_threads.fetch_sub(1, Ordering::Relaxed) == 1
+                && Arc::strong_count(&self) < MAX_THREADS
+            {
                 // If none can be started, what comes next waits its turn.
                 let _ = self.clone().add_thread();
             }
@@ -75,5 +80,19 @@ mod tests {
                 results.recv_timeout(Duration::from_secs(60)).unwrap();
             }
         }
+    }
+
+    #[test]
+    fn more_work_than_threads_waits_its_turn() {
+        let (background, gate) = (Background::start().unwrap(), Arc::new(Mutex::new(())));
+        let (closed, (began, beginnings)) = (gate.lock(), mpsc::channel());
+        for _ in 0..3 * MAX_THREADS {
+            let (gate, began) = (gate.clone(), began.clone());
+            background.run(move || drop((began.send(()), gate.lock())));
+        }
+        assert_eq!(beginnings.iter().take(MAX_THREADS).count(), MAX_THREADS);
+        assert!(beginnings.recv_timeout(Duration::from_millis(100)).is_err());
+        drop((closed, began));
+        assert_eq!(beginnings.iter().count(), 2 * MAX_THREADS);
     }
 }

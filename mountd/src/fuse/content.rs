@@ -1,241 +1,183 @@
-//! The operations on one file: its bytes and its attributes.
+//! The operations on a file's bytes.
 
+use std::borrow::Cow;
 use std::io::IoSliceMut;
 use std::ops::Range;
+use std::sync::Arc;
 
-use rustix::fs::{self, FallocateFlags, Timespec, XattrFlags};
+use parking_lot::MutexGuard;
+use rustix::fs::{self, FallocateFlags};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 
-use super::fs::{Fs, content_stamp};
+use super::arena::NodeId;
+use super::filesystem::{Filesystem, SET_ID, content_stamp};
 use super::nodes::Access;
 use crate::changes::Mark;
-use crate::tree::{Handle, Inode, KEEP_TIME, Stat};
+use crate::tree::Handle;
 
-/// Other requests wait during a copy, so a long one is done in parts.
-const MAX_COPY_BYTES: u64 = 8 << 20;
-/// The others need privileges that mountd lacks, or would be stored and not enforced.
-const XATTR_PREFIX: &[u8] = b"user.";
-const MAX_XATTR_BYTES: usize = 65_536;
+/// Work on more bytes than this is not done where other requests would wait for it.
+pub const QUICK_BYTES: u64 = 8 << 20;
 
-#[derive(Default)]
-pub struct NewAttributes {
-    pub mode: Option<u32>,
-    pub uid: Option<u32>,
-    pub gid: Option<u32>,
-    pub size: Option<u64>,
-    pub atime: Option<Timespec>,
-    pub mtime: Option<Timespec>,
-    pub clears_set_id: bool,
+/// A change to a file's bytes. Each can safely be made twice.
+pub enum Edit<'a> {
+    /// With `must_be_whole`, the kernel would take a part for all of it.
+    Write {
+        offset: u64,
+        bytes: Cow<'a, [u8]>,
+        must_be_whole: bool,
+    },
+    Truncate(u64),
+    Allocate(Range<u64>, FallocateFlags),
+    Copy {
+        source: Arc<Handle>,
+        from: u64,
+        to: Range<u64>,
+    },
 }
 
-impl Fs {
-    pub fn stat(&mut self, id: Inode) -> Result<Stat> {
-        let stat = self.nodes.stat(id)?;
-        self.nodes.get(id)?.may_be_set_id = stat.mode & 0o6000 != 0;
-        Ok(Stat { inode: id, ..stat })
+impl Edit<'_> {
+    pub fn into_owned(self) -> Edit<'static> {
+        match self {
+            Self::Write { offset, bytes, must_be_whole } => {
+                Edit::Write { offset, bytes: bytes.into_owned().into(), must_be_whole }
+            }
+            Self::Truncate(size) => Edit::Truncate(size),
+            Self::Allocate(bytes, mode) => Edit::Allocate(bytes, mode),
+            Self::Copy { source, from, to } => Edit::Copy { source, from, to },
+        }
     }
 
-    pub fn set_attributes(&mut self, id: Inode, new: &NewAttributes) -> Result<Stat> {
-        if let Some(size) = new.size {
-            self.change(id, size..u64::MAX, new.clears_set_id, |file| fs::ftruncate(file, size))?;
+    fn changed_bytes(&self) -> Range<u64> {
+        let zeroing = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
+        match self {
+            Self::Write { offset, bytes, .. } => *offset..offset + bytes.len() as u64,
+            Self::Truncate(size) => *size..u64::MAX,
+            Self::Allocate(_, mode) if !mode.intersects(zeroing) => 0..0,
+            Self::Allocate(bytes, _) | Self::Copy { to: bytes, .. } => bytes.clone(),
         }
-        let node = self.nodes.handle(id, Access::Path)?;
-        let sets_times = new.atime.is_some() || new.mtime.is_some();
-        // With nothing to set, the kernel is asking for what a chown does to set-id bits.
-        let is_empty = new.mode.is_none() && new.size.is_none() && !sets_times;
-        if new.uid.is_some() || new.gid.is_some() || is_empty {
-            node.set_owner(new.uid, new.gid)?;
-        }
-        new.mode.map_or(Ok(()), |mode| node.set_mode(mode))?;
-        if sets_times {
-            let set_times =
-                || node.set_times(new.atime.unwrap_or(KEEP_TIME), new.mtime.unwrap_or(KEEP_TIME));
-            self.tracking_content(id, &node, |_| set_times())?;
-        }
-        if self.files.changes.note(|marks| marks.mark_inode(id, 0..0)) || !sets_times {
-            self.mark_path(id, None, Mark::ENTRY);
-        }
-        self.stat(id)
     }
 
-    /// The bytes, or `None` if reading them would wait for the disk.
-    pub fn read_cached(
-        &mut self,
-        file: &Handle,
-        offset: u64,
-        size: usize,
-    ) -> Result<Option<&[u8]>> {
-        if self.read_buffer.len() < size {
-            self.read_buffer.resize(size, 0);
-        }
-        let buffer = &mut self.read_buffer[..size];
-        let mut filled = 0;
-        while filled < size {
-            let (rest, at) = (&mut buffer[filled..], offset + filled as u64);
-            match rustix::io::preadv2(
-                file,
-                &mut [IoSliceMut::new(rest)],
-                at,
-                ReadWriteFlags::NOWAIT,
-            ) {
-                Ok(0) => break,
-                Ok(read) => filled += read,
-                Err(Errno::AGAIN) => return Ok(None),
-                // This filesystem cannot tell.
-                Err(Errno::OPNOTSUPP) => {
-                    filled += file.read_at(rest, at)?;
-                    break;
+    /// Returns how much was written.
+    fn apply(&self, file: &Handle) -> Result<usize> {
+        match self {
+            Self::Write { offset, bytes, must_be_whole } => {
+                let mut written = 0;
+                while written < bytes.len() {
+                    match rustix::io::pwrite(file, &bytes[written..], offset + written as u64) {
+                        Ok(count @ 1..) => written += count,
+                        // The command asks again for the rest, and then hears the cause.
+                        _ if written > 0 && !must_be_whole => break,
+                        other => return other.and(Err(Errno::IO)),
+                    }
                 }
-                Err(errno) => return Err(errno),
+                Ok(written)
+            }
+            Self::Truncate(size) => fs::ftruncate(file, *size).map(|()| 0),
+            Self::Allocate(bytes, mode) => {
+                fs::fallocate(file, *mode, bytes.start, bytes.end - bytes.start).map(|()| 0)
+            }
+            Self::Copy { source, from, to } => {
+                let (from, length) = (Some(&mut { *from }), (to.end - to.start) as usize);
+                fs::copy_file_range(source, from, file, Some(&mut { to.start }), length)
             }
         }
-        Ok(Some(&self.read_buffer[..filled]))
+    }
+}
+
+impl Filesystem {
+    /// The bytes, or `None` if reading them would wait for the disk.
+    pub fn read_cached(&mut self, id: NodeId, offset: u64, size: usize) -> Result<Option<&[u8]>> {
+        let file = self.nodes.handle(id, Access::Read)?;
+        self.read_buffer.resize(self.read_buffer.len().max(size), 0);
+        let buffer = &mut self.read_buffer[..size];
+        let slices = &mut [IoSliceMut::new(buffer)];
+        let read = match rustix::io::preadv2(&file, slices, offset, ReadWriteFlags::NOWAIT) {
+            // The kernel takes a short answer for the end of the file. Here it may only be the end
+            // of what is cached, and before Linux 5.11 even a count of 0 may be.
+            Ok(read) if read < size && offset + (read as u64) < file.stat()?.size => {
+                return Ok(None);
+            }
+            Err(Errno::AGAIN) => return Ok(None),
+            // This filesystem cannot tell.
+            Err(Errno::OPNOTSUPP) => file.read_at(buffer, offset)?,
+            other => other?,
+        };
+        Ok(Some(&self.read_buffer[..read]))
     }
 
-    /// Returns how much was written, which is less than all only when the disk fills up.
-    pub fn write(
+    /// A long copy is done in parts.
+    pub fn plan_copy(
         &mut self,
-        id: Inode,
-        offset: u64,
-        bytes: &[u8],
-        clears_set_id: bool,
-    ) -> Result<usize> {
-        self.change(id, offset..offset + bytes.len() as u64, clears_set_id, |file| {
-            let written = rustix::io::pwrite(file, bytes, offset)?;
-            Ok(written
-                + if written < bytes.len() {
-                    rustix::io::pwrite(file, &bytes[written..], offset + written as u64)
-                        .unwrap_or(0)
-                } else {
-                    0
-                })
-        })
-    }
-
-    pub fn allocate(&mut self, id: Inode, bytes: Range<u64>, mode: FallocateFlags) -> Result<()> {
-        let zeroes = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
-        let changed = if zeroes { bytes.clone() } else { 0..0 };
-        self.change(id, changed, false, |file| {
-            fs::fallocate(file, mode, bytes.start, bytes.end - bytes.start)
-        })
-    }
-
-    pub fn copy(&mut self, from: (Inode, u64), to: (Inode, u64), length: u64) -> Result<usize> {
+        from: (NodeId, u64),
+        to: u64,
+        length: u64,
+    ) -> Result<Edit<'static>> {
         let source = self.nodes.handle(from.0, Access::Read)?;
-        let length = length.min(MAX_COPY_BYTES).min(source.stat()?.size.saturating_sub(from.1));
-        self.change(to.0, to.1..to.1 + length, false, |file| {
-            let (mut from_offset, mut to_offset) = (from.1, to.1);
-            fs::copy_file_range(
-                &source,
-                Some(&mut from_offset),
-                file,
-                Some(&mut to_offset),
-                length as usize,
-            )
-        })
+        let length = length.min(QUICK_BYTES).min(source.stat()?.size.saturating_sub(from.1));
+        Ok(Edit::Copy { source, from: from.1, to: to..to + length })
     }
 
-    /// Everything that sync needs around a change to `bytes` of a file.
-    fn change<T>(
-        &mut self,
-        id: Inode,
-        bytes: Range<u64>,
+    pub fn is_slow(&mut self, id: NodeId, edit: &Edit<'_>) -> bool {
+        match edit {
+            Edit::Truncate(size) => self.nodes.stat(id).is_ok_and(|old| {
+                old.size.saturating_sub(*size).min(old.blocks.saturating_mul(512)) > QUICK_BYTES
+            }),
+            Edit::Allocate(bytes, _) => bytes.end - bytes.start > QUICK_BYTES,
+            Edit::Write { .. } | Edit::Copy { .. } => false,
+        }
+    }
+
+    /// Makes the edit, with everything that sync needs around it. A slow one lets go of the lock;
+    /// the kernel keeps other changes to the file waiting meanwhile.
+    pub fn edit(
+        this: &mut MutexGuard<'_, Self>,
+        id: NodeId,
+        edit: &Edit<'_>,
         clears_set_id: bool,
-        change: impl Fn(&Handle) -> Result<T>,
-    ) -> Result<T> {
-        let file = self.nodes.handle(id, Access::Write)?;
-        if clears_set_id && std::mem::take(&mut self.nodes.get(id)?.may_be_set_id) {
+        is_slow: bool,
+    ) -> Result<usize> {
+        let (file, inode) = (this.nodes.handle(id, Access::Write)?, this.nodes.inode(id)?);
+        // The disk does this itself for a writer without privilege.
+        if clears_set_id && this.is_privileged && this.nodes.get(id)?.may_be_set_id {
             let mode = file.stat()?.mode;
             // Set-gid without group execute is no privilege.
-            let cleared = mode & if mode & 0o010 == 0 { !0o4000 } else { !0o6000 };
+            let cleared = mode & if mode & 0o010 == 0 { !0o4000 } else { !SET_ID };
             if cleared != mode {
                 file.set_mode(cleared)?;
             }
+            this.nodes.get(id)?.may_be_set_id = false;
         }
-        self.tracking_content(id, &file, |this| {
-            let mut marks = this.files.changes.marks.lock();
-            this.files.holds.before_write(id, &bytes);
-            let mut result = change(&file);
+        let was_current = this.is_cache_current(id, &file);
+        let (files, parking) = (this.files.clone(), this.nodes.parking.clone());
+        let apply = || {
+            let mut marks = files.changes.marks.lock();
+            files.holds.before_write(inode, &edit.changed_bytes());
+            let mut result = edit.apply(&file);
             if matches!(result, Err(Errno::NOSPC | Errno::DQUOT)) {
-                this.nodes.parking.sweep();
-                result = change(&file);
+                parking.sweep();
+                result = edit.apply(&file);
             }
-            let is_first = marks.mark_inode(id, bytes);
-            drop(marks);
-            if is_first {
-                this.mark_path(id, None, Mark::ENTRY);
-                this.files.changes.activity.notify_all();
-            }
-            result
-        })
-    }
-
-    /// On a volume, keeps track of whether the kernel's cache has seen every change to the file.
-    fn tracking_content<T>(
-        &mut self,
-        id: Inode,
-        file: &Handle,
-        change: impl FnOnce(&Self) -> Result<T>,
-    ) -> Result<T> {
-        if self.files.watcher.is_none() {
-            return change(self);
+            (result, marks.mark_inode(inode, edit.changed_bytes()))
+        };
+        let (result, is_first) = if is_slow { MutexGuard::unlocked(this, apply) } else { apply() };
+        if is_first {
+            this.mark_path(id, None, Mark::ENTRY);
+            files.changes.activity.notify_all();
         }
-        let was_current = self.nodes.get(id)?.cached_content == Some(content_stamp(&file.stat()?));
-        let result = change(self);
-        self.nodes.get(id)?.cached_content =
-            Some(content_stamp(&file.stat()?)).filter(|_| was_current);
+        this.note_own_change(id, &file, was_current);
         result
     }
 
-    pub fn get_xattr(&mut self, id: Inode, name: &[u8]) -> Result<Vec<u8>> {
-        if !name.starts_with(XATTR_PREFIX) {
-            return Err(if name.starts_with(b"system.") {
-                Errno::OPNOTSUPP
-            } else {
-                Errno::NODATA
-            });
-        }
-        self.read_xattrs(id, |path, buffer| fs::getxattr(path, name, buffer))
+    /// Whether the kernel's cache has seen every change to the file. Known only on a volume.
+    pub fn is_cache_current(&mut self, id: NodeId, file: &Handle) -> bool {
+        let cached = self.nodes.get(id).ok().and_then(|node| node.cached_content);
+        cached.is_some() && cached == file.stat().ok().map(|stat| content_stamp(&stat))
     }
 
-    pub fn list_xattrs(&mut self, id: Inode) -> Result<Vec<u8>> {
-        let names = self.read_xattrs(id, |path, buffer| fs::listxattr(path, buffer))?;
-        let shown =
-            names.split_inclusive(|&byte| byte == 0).filter(|name| name.starts_with(XATTR_PREFIX));
-        Ok(shown.flatten().copied().collect())
-    }
-
-    fn read_xattrs(
-        &mut self,
-        id: Inode,
-        read: impl Fn(&str, &mut [u8]) -> Result<usize>,
-    ) -> Result<Vec<u8>> {
-        let path = self.nodes.handle(id, Access::Path)?.magic_link();
-        self.read_buffer.resize(self.read_buffer.len().max(MAX_XATTR_BYTES), 0);
-        let length = read(&path, &mut self.read_buffer[..MAX_XATTR_BYTES])?;
-        Ok(self.read_buffer[..length].to_vec())
-    }
-
-    /// Without a value, removes the attribute.
-    pub fn set_xattr(
-        &mut self,
-        id: Inode,
-        name: &[u8],
-        value: Option<(&[u8], XattrFlags)>,
-        is_repeat: bool,
-    ) -> Result<()> {
-        if !name.starts_with(XATTR_PREFIX) {
-            return Err(Errno::OPNOTSUPP);
-        }
-        let path = self.nodes.handle(id, Access::Path)?;
-        let result = match value {
-            Some((value, flags)) => fs::setxattr(path.magic_link(), name, value, flags),
-            None => fs::removexattr(path.magic_link(), name),
-        };
-        match result {
-            Err(Errno::EXIST) if is_repeat => Ok(()),
-            Err(Errno::NODATA) if is_repeat && value.is_none() => Ok(()),
-            other => other,
+    pub fn note_own_change(&mut self, id: NodeId, file: &Handle, was_current: bool) {
+        if let Ok(node) = self.nodes.get(id) {
+            let stat = was_current.then(|| file.stat().ok()).flatten();
+            node.cached_content = stat.map(|stat| content_stamp(&stat));
         }
     }
 }

@@ -6,9 +6,8 @@ use fuser::{FileAttr, FileType, INodeNo, Mode, Owner, TimeOrNow};
 use rustix::fs::{FileType as Kind, Timespec};
 use rustix::io::Errno;
 
-use super::Mount;
-use super::fs::Creation;
-use crate::tree::Stat;
+use super::filesystem::Creation;
+use super::nodes::Entry;
 
 const KINDS: [(Kind, FileType); 7] = [
     (Kind::RegularFile, FileType::RegularFile),
@@ -38,29 +37,27 @@ pub const MISSING: FileAttr = FileAttr {
     flags: 0,
 };
 
-impl Mount {
-    pub fn attributes(&self, stat: &Stat) -> FileAttr {
-        let (major, minor) = (rustix::fs::major(stat.device), rustix::fs::minor(stat.device));
-        FileAttr {
-            ino: self.to_kernel(stat.inode),
-            size: stat.size,
-            blocks: stat.blocks,
-            atime: to_system_time(stat.atime),
-            mtime: to_system_time(stat.mtime),
-            ctime: to_system_time(stat.ctime),
-            crtime: to_system_time(stat.born),
-            kind: KINDS
-                .iter()
-                .find(|(kind, _)| *kind == stat.kind)
-                .map_or(FileType::RegularFile, |pair| pair.1),
-            perm: stat.mode as u16,
-            nlink: stat.links,
-            uid: stat.uid,
-            gid: stat.gid,
-            rdev: (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12),
-            blksize: 4096,
-            flags: 0,
-        }
+pub fn attributes((id, stat): &Entry) -> FileAttr {
+    let (major, minor) = (rustix::fs::major(stat.device), rustix::fs::minor(stat.device));
+    FileAttr {
+        ino: *id,
+        size: stat.size,
+        blocks: stat.blocks,
+        atime: to_system_time(stat.atime),
+        mtime: to_system_time(stat.mtime),
+        ctime: to_system_time(stat.ctime),
+        crtime: to_system_time(stat.born),
+        kind: KINDS
+            .iter()
+            .find(|(kind, _)| *kind == stat.kind)
+            .map_or(FileType::RegularFile, |pair| pair.1),
+        perm: stat.mode as u16,
+        nlink: stat.links,
+        uid: stat.uid,
+        gid: stat.gid,
+        rdev: (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12),
+        blksize: 4096,
+        flags: 0,
     }
 }
 
@@ -68,8 +65,13 @@ pub fn to_kind(kind: FileType) -> Kind {
     KINDS.iter().find(|(_, other)| *other == kind).map_or(Kind::RegularFile, |pair| pair.0)
 }
 
-pub fn creation(owner: Owner, mode: Mode) -> Creation {
-    Creation { uid: owner.uid, gid: owner.gid, mode: mode.bits().into() }
+pub fn creation(owner: Owner, mode: Mode, umask: Mode) -> Creation {
+    Creation {
+        uid: owner.uid,
+        gid: owner.gid,
+        mode: mode.bits().into(),
+        umask: umask.bits().into(),
+    }
 }
 
 pub fn to_errno(errno: Errno) -> fuser::Errno {

@@ -9,35 +9,42 @@ use std::sync::Arc;
 
 use rustix::io::Result;
 
-use crate::tree::{Handle, Inode};
+use super::arena::NodeId;
+use crate::tree::Handle;
 
 /// Positions 1 and 2 are `.` and `..`.
 const FIRST_POSITION: u64 = 3;
 const MAX_IN_PROGRESS: usize = 16;
+/// Of the listings in progress, besides the latest two. One that is dropped is read again.
+const MAX_BYTES: usize = 32 << 20;
 
 pub type Listing = Arc<[(u64, Box<[u8]>)]>;
 
 #[derive(Default)]
-pub struct Listings(VecDeque<(Inode, Listing)>);
+pub struct Listings(VecDeque<(NodeId, Listing, usize)>);
 
 impl Listings {
     /// The directory's names, and the index of the first one after `position`.
-    pub fn resume(&mut self, id: Inode, dir: &Handle, position: u64) -> Result<(Listing, usize)> {
+    pub fn resume(&mut self, id: NodeId, dir: &Handle, position: u64) -> Result<(Listing, usize)> {
         let earlier =
-            self.0.iter().position(|(other, _)| *other == id).and_then(|at| self.0.remove(at));
-        let listing = match earlier {
-            Some((_, listing)) if position > 0 => listing,
+            self.0.iter().position(|(other, ..)| *other == id).and_then(|at| self.0.remove(at));
+        let (listing, bytes) = match earlier {
+            Some((_, listing, bytes)) if position > 0 => (listing, bytes),
             _ => {
                 let mut names: Vec<_> =
                     dir.list()?.into_iter().map(|name| (position_of(&name), name)).collect();
                 names.sort_unstable();
-                names.into()
+                let bytes = names.iter().map(|entry| size_of_val(entry) + entry.1.len()).sum();
+                (names.into(), bytes)
             }
         };
         let first = listing.partition_point(|(other, _)| *other <= position);
         if first < listing.len() || position == 0 {
-            self.0.push_front((id, listing.clone()));
+            self.0.push_front((id, listing.clone(), bytes));
             self.0.truncate(MAX_IN_PROGRESS);
+            while self.0.iter().skip(2).map(|(.., bytes)| bytes).sum::<usize>() > MAX_BYTES {
+                self.0.pop_back();
+            }
         }
         Ok((listing, first))
     }

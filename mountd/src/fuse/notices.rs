@@ -11,32 +11,34 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc::{self, Sender};
 
-use fuser::{INodeNo, Notifier};
+use fuser::Notifier;
 use ipc::Fd;
 use rustix::thread::UnshareFlags;
 
-use super::{replace_descriptor, swap_root};
-use crate::tree::{Inode, Name};
+use super::arena::NodeId;
+use super::liveness::NOTICES_THREAD;
+use super::nodes::NodeName;
+use super::session::replace_descriptor;
 
 pub enum Notice {
     /// Look the name up again, and leave a directory that is in use attached.
-    Expired(Name),
+    Expired(NodeName),
     /// The name no longer leads where it did.
-    Detached(Name),
+    Detached(NodeName),
     /// The name was the file's last. This also tells those who watch the file itself.
-    Deleted(Name, Inode),
-    NewAttributes(Inode),
+    Deleted(NodeName, NodeId),
+    NewAttributes(NodeId),
     /// New bytes or entries, and new attributes.
-    NewContent(Inode),
+    NewContent(NodeId),
 }
 
 pub struct Notices(Sender<(Vec<Notice>, Option<Sender<()>>)>);
 
 impl Notices {
     /// `notifier` writes to the descriptor `serving`.
-    pub fn start(notifier: Notifier, root: Inode, serving: RawFd, clone: Fd) -> io::Result<Self> {
+    pub fn start(notifier: Notifier, serving: RawFd, clone: Fd) -> io::Result<Self> {
         let (sender, batches) = mpsc::channel::<(Vec<Notice>, _)>();
-        crate::spawn_vital("notices", move || {
+        crate::spawn_vital(NOTICES_THREAD, move || {
             // Dropped here, they would close numbers in the wrong table.
             let (notifier, clone) = (ManuallyDrop::new(notifier), ManuallyDrop::new(clone));
             if let Err(error) = keep_only(clone.as_fd(), serving) {
@@ -45,7 +47,7 @@ impl Notices {
             for (notices, _done) in batches {
                 for notice in notices {
                     // This fails when the kernel has nothing cached, which is as good.
-                    let _ = send(&notifier, root, &notice);
+                    let _ = send(&notifier, &notice);
                 }
             }
             Ok(())
@@ -53,36 +55,37 @@ impl Notices {
         Ok(Self(sender))
     }
 
+    /// Follow a bounded number of these with [`Self::deliver`], which is what bounds the queue.
     pub fn post(&self, notices: Vec<Notice>) {
         let _ = self.0.send((notices, None));
     }
 
     /// Returns when the kernel has taken in these, and all that were posted.
     pub fn deliver(&self, notices: Vec<Notice>) {
+        if notices.is_empty() {
+            return;
+        }
         let (done, finished) = mpsc::channel();
         let _ = self.0.send((notices, Some(done)));
         let _ = finished.recv();
     }
 }
 
-fn send(notifier: &Notifier, root: Inode, notice: &Notice) -> io::Result<()> {
-    let node = |id: &Inode| INodeNo(swap_root(root, *id));
+fn send(notifier: &Notifier, notice: &Notice) -> io::Result<()> {
     match notice {
         Notice::Expired((dir, name)) => {
-            match notifier.expire_entry(node(dir), OsStr::from_bytes(name)) {
+            match notifier.expire_entry(*dir, OsStr::from_bytes(name)) {
                 // Before Linux 6.2.
                 Err(error) if error.raw_os_error() == Some(libc::ENOTSUP) => {
-                    notifier.inval_entry(node(dir), OsStr::from_bytes(name))
+                    notifier.inval_entry(*dir, OsStr::from_bytes(name))
                 }
                 other => other,
             }
         }
-        Notice::Detached((dir, name)) => notifier.inval_entry(node(dir), OsStr::from_bytes(name)),
-        Notice::Deleted((dir, name), file) => {
-            notifier.delete(node(dir), node(file), OsStr::from_bytes(name))
-        }
-        Notice::NewAttributes(id) => notifier.inval_inode(node(id), -1, 0),
-        Notice::NewContent(id) => notifier.inval_inode(node(id), 0, 0),
+        Notice::Detached((dir, name)) => notifier.inval_entry(*dir, OsStr::from_bytes(name)),
+        Notice::Deleted((dir, name), file) => notifier.delete(*dir, *file, OsStr::from_bytes(name)),
+        Notice::NewAttributes(id) => notifier.inval_inode(*id, -1, 0),
+        Notice::NewContent(id) => notifier.inval_inode(*id, 0, 0),
     }
 }
 

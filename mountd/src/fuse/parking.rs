@@ -18,9 +18,11 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::sched_getcpu;
 
-use crate::tree::{Handle, Inode};
+use super::arena::NodeId;
+use super::core_sharing::leave_core;
+use crate::tree::Handle;
 
 /// The kernel's limit.
 const FDS_PER_MESSAGE: usize = 253;
@@ -32,7 +34,7 @@ const SWEEP_AT: usize = 96;
 const SWEEP_DELAY: Duration = Duration::from_millis(5);
 type ControlSpace = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(FDS_PER_MESSAGE))];
 
-type Files = FxHashMap<Inode, Arc<Handle>>;
+type Files = FxHashMap<NodeId, Arc<Handle>>;
 
 #[derive(Default)]
 struct Parked {
@@ -58,7 +60,7 @@ impl Parking {
     pub fn open(
         (entrance, exit): (Fd, Fd),
         tree: &Handle,
-        wanted: impl Fn(Inode) -> bool,
+        wanted: impl Fn(NodeId) -> bool,
     ) -> io::Result<(Self, Files)> {
         net::sockopt::set_socket_send_buffer_size(&entrance, BUFFER_BYTES)?;
         let mut parked = Parked::default();
@@ -76,7 +78,11 @@ impl Parking {
         Ok((Self { entrance, exit, parked: Mutex::new(parked), sweep_wanted, sweeping }, live))
     }
 
-    pub fn park(&self, node: Inode, handle: &Arc<Handle>) -> Result<()> {
+    pub fn len(&self) -> usize {
+        self.parked.lock().live.len()
+    }
+
+    pub fn park(&self, node: NodeId, handle: &Arc<Handle>) -> Result<()> {
         let mut parked = self.parked.lock();
         if parked.live.len() >= crate::descriptor_share() {
             return Err(Errno::NFILE);
@@ -104,7 +110,7 @@ impl Parking {
         Ok(())
     }
 
-    pub fn release(&self, node: Inode) {
+    pub fn release(&self, node: NodeId) {
         let mut parked = self.parked.lock();
         parked.live.remove(&node);
         if !std::mem::replace(&mut parked.has_released, true) {
@@ -165,8 +171,8 @@ impl Parking {
         }
     }
 
-    fn send(&self, files: &[(&Inode, &Arc<Handle>)]) -> Result<()> {
-        let nodes: Vec<u8> = files.iter().flat_map(|(node, _)| node.to_ne_bytes()).collect();
+    fn send(&self, files: &[(&NodeId, &Arc<Handle>)]) -> Result<()> {
+        let nodes: Vec<u8> = files.iter().flat_map(|(node, _)| node.0.to_ne_bytes()).collect();
         let fds: Vec<_> = files.iter().map(|(_, handle)| handle.as_fd()).collect();
         let mut space: ControlSpace = [MaybeUninit::uninit(); _];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -181,17 +187,8 @@ impl Parking {
     }
 }
 
-/// A core that is shared with a busy command looks idle to the kernel, which then wakes others there.
-fn leave_core() -> Result<()> {
-    let allowed = sched_getaffinity(Some(rustix::process::getpid()))?;
-    let mut others = allowed;
-    others.unset(sched_getcpu());
-    sched_setaffinity(None, &others)?;
-    sched_setaffinity(None, &allowed)
-}
-
-fn receive(socket: &Fd, flags: RecvFlags) -> Result<Option<Vec<(Inode, OwnedFd)>>> {
-    let mut nodes = [0; FDS_PER_MESSAGE * size_of::<Inode>()];
+fn receive(socket: &Fd, flags: RecvFlags) -> Result<Option<Vec<(NodeId, OwnedFd)>>> {
+    let mut nodes = [0; FDS_PER_MESSAGE * size_of::<NodeId>()];
     let mut space: ControlSpace = [MaybeUninit::uninit(); _];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
@@ -203,7 +200,7 @@ fn receive(socket: &Fd, flags: RecvFlags) -> Result<Option<Vec<(Inode, OwnedFd)>
         RecvAncillaryMessage::ScmRights(fds) => Some(fds),
         _ => None,
     });
-    let nodes = nodes.as_chunks().0.iter().map(|node| Inode::from_ne_bytes(*node));
+    let nodes = nodes.as_chunks().0.iter().map(|node| NodeId(u64::from_ne_bytes(*node)));
     Ok(Some(nodes.zip(fds.flatten()).collect()))
 }
 
@@ -243,10 +240,10 @@ mod tests {
         let (tree, _) = file();
         let (parking, _) = Parking::open(sockets.clone(), &tree, |_| true).unwrap();
         let (in_use, in_use_watch) = file();
-        parking.park(0, &in_use).unwrap();
+        parking.park(NodeId(0), &in_use).unwrap();
 
         let mut released = VecDeque::new();
-        for node in 1..4 * MAX_MESSAGES as Inode {
+        for node in (1..4 * MAX_MESSAGES as u64).map(NodeId) {
             let (handle, watch) = file();
             parking.park(node, &handle).unwrap();
             parking.release(node);
@@ -258,8 +255,9 @@ mod tests {
         }
 
         drop((parking, in_use));
-        let (successor, inherited) = Parking::open(sockets, &tree, |node| node == 0).unwrap();
-        assert_eq!(inherited.into_keys().collect::<Vec<_>>(), [0]);
+        let (successor, inherited) =
+            Parking::open(sockets, &tree, |node| node == NodeId(0)).unwrap();
+        assert_eq!(inherited.into_keys().collect::<Vec<_>>(), [NodeId(0)]);
         successor.sweep();
         assert!(released.iter().all(is_closed) && !is_closed(&in_use_watch));
     }

@@ -3,11 +3,12 @@
 
 use std::collections::HashSet;
 
-use super::Mount;
-use super::fs::{Fs, content_stamp};
-use super::nodes::Access;
+use super::arena::NodeId;
+use super::filesystem::{Filesystem, content_stamp};
+use super::mount::Mount;
+use super::nodes::{Access, NodeName};
 use super::notices::Notice;
-use crate::tree::{Inode, Name, Stat, is_absent};
+use crate::tree::{Name, Stat, is_absent};
 use crate::watcher::Touched;
 
 const NOTICES_PER_BATCH: usize = 4096;
@@ -26,24 +27,24 @@ impl Mount {
             for id in ids {
                 self.fs.lock().check_node(id, &mut notices);
                 if notices.len() >= NOTICES_PER_BATCH {
-                    self.notify(std::mem::take(&mut notices));
+                    self.notices.deliver(std::mem::take(&mut notices));
                 }
             }
         }
-        self.notify(notices);
+        self.notices.deliver(notices);
     }
 }
 
-impl Fs {
+impl Filesystem {
     /// Most events are about the mount's own changes. Returns the directory if its entries changed.
-    fn check_name(&mut self, (dir, name): Name, notices: &mut Vec<Notice>) -> Option<Inode> {
+    fn check_name(&mut self, (dir, name): Name, notices: &mut Vec<Notice>) -> Option<NodeId> {
+        let dir = self.nodes.id_of(dir)?;
         let handle = self.nodes.handle(dir, Access::Path).ok()?;
-        if let Some(stat) =
-            handle.stat_child(&name).ok().filter(|stat| self.nodes.knows(stat.inode))
+        if let Ok(stat) = handle.stat_child(&name)
+            && let Some(id) = self.nodes.find(&stat)
         {
-            notices.push(self.notice_for(&stat));
-            if name.is_empty() || self.nodes.links(stat.inode).any(|link| link == (dir, &name[..]))
-            {
+            notices.push(self.notice_for(id, &stat));
+            if name.is_empty() || self.nodes.links(id).any(|link| link == (dir, &name[..])) {
                 return None;
             }
         }
@@ -51,24 +52,25 @@ impl Fs {
         Some(dir)
     }
 
-    fn check_node(&mut self, id: Inode, notices: &mut Vec<Notice>) {
-        let names: Vec<Name> =
+    fn check_node(&mut self, id: NodeId, notices: &mut Vec<Notice>) {
+        let names: Vec<NodeName> =
             self.nodes.links(id).map(|(parent, name)| (parent, name.into())).collect();
         for (parent, name) in names {
             let leads_to =
                 self.nodes.handle(parent, Access::Path).and_then(|dir| dir.stat_child(&name));
-            if leads_to.map_or_else(is_absent, |stat| stat.inode != id) {
-                self.nodes.remove_link(id, parent, &name);
+            if leads_to.map_or_else(is_absent, |stat| self.nodes.find(&stat) != Some(id)) {
+                self.nodes.remove_links(id, |link| link == (parent, &name));
                 notices.push(Notice::Expired((parent, name)));
             }
         }
         let Ok(stat) = self.nodes.stat(id) else { return notices.push(Notice::NewAttributes(id)) };
+        notices.push(self.notice_for(id, &stat));
         if !stat.is_dir() {
-            return notices.push(self.notice_for(&stat));
+            return;
         }
         let Ok(dir) = self.nodes.handle(id, Access::Path) else { return };
         if let Some(watcher) = &self.files.watcher {
-            watcher.watch_dir(&dir, id, None);
+            watcher.watch_dir(&dir, stat.inode, None);
         }
         // The kernel may have any of these cached as missing.
         notices.extend(dir.list().into_iter().flatten().map(|name| Notice::Expired((id, name))));
@@ -76,18 +78,13 @@ impl Fs {
     }
 
     /// Cached pages go only if someone beneath the mount has changed the file.
-    fn notice_for(&mut self, stat: &Stat) -> Notice {
-        let stamp = content_stamp(stat);
-        let has_new_content = self.files.watcher.is_some()
-            && stat.is_file()
-            && self
-                .nodes
-                .get(stat.inode)
-                .is_ok_and(|node| node.cached_content.replace(stamp) != Some(stamp));
-        if has_new_content {
-            Notice::NewContent(stat.inode)
-        } else {
-            Notice::NewAttributes(stat.inode)
-        }
+    fn notice_for(&mut self, id: NodeId, stat: &Stat) -> Notice {
+        let stamp =
+            Some(content_stamp(stat)).filter(|_| self.files.watcher.is_some() && stat.is_file());
+        let has_new_content = self.nodes.get(id).is_ok_and(|node| {
+            node.has_default_acl = None;
+            std::mem::replace(&mut node.cached_content, stamp) != stamp
+        });
+        if has_new_content { Notice::NewContent(id) } else { Notice::NewAttributes(id) }
     }
 }

@@ -5,40 +5,54 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use fuser::{
     CopyFileRangeFlags, FallocateFlags, FileHandle, FileType, FopenFlags, Forget, Generation,
-    INodeNo, InitFlags, KernelConfig, LockOwner, Mode, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    InitFlags, KernelConfig, LockOwner, Mode, OpenFlags, Owner, RenameFlags, ReplyAttr,
     ReplyCopyFileRange, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
-    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, SecurityContext, SetAttr,
-    Whence, WriteFlags, XattrFlags,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request,
+    SecurityContext, SetAttr, StatxAttr, StatxMask, TimeOrNow, Whence, WriteFlags, XattrFlags,
 };
 use ipc::Fd;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{FileType as Kind, SeekFrom};
 use rustix::io::{Errno, Result};
 
-use super::Mount;
+use super::arena::{Cell, NodeId};
+use super::attributes::NewAttributes;
 use super::background::Background;
-use super::content::NewAttributes;
-use super::convert::{MISSING, creation, to_errno, to_kind, to_timespec};
-use super::fs::{Creation, Fs, NewKind};
-use super::linger::{Entered, Linger};
-use super::nodes::Access;
-use crate::tree::Inode;
+use super::content::Edit;
+use super::convert::{MISSING, attributes, creation, to_errno, to_kind, to_timespec};
+use super::core_sharing::CoreSharing;
+use super::filesystem::{Creation, Filesystem};
+use super::nodes::{Access, Entry};
+use crate::tree::Handle;
 
 /// The kernel is told of every change, so what it has cached never has to expire.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Unless inotify has no watches left for a volume.
 const BRIEFLY: Duration = Duration::from_secs(1);
+/// An id is never given to another file while the kernel knows it.
 const GENERATION: Generation = Generation(0);
 /// The command does not wait for a read this large: it is still busy with the one before.
 const READAHEAD_BYTES: u32 = 128 << 10;
 
 pub struct Requests {
-    mount: Arc<Mount>,
-    linger: Linger,
+    fs: Arc<Mutex<Filesystem>>,
+    core: Mutex<CoreSharing>,
     background: Background,
+}
+
+type Locked<'a> = MutexGuard<'a, Filesystem>;
+
+/// Lingers when it is dropped, so drop it after the answer and the lock.
+struct Turn<'a>(MutexGuard<'a, CoreSharing>);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.linger();
+    }
 }
 
 /// Sends the error, or hands the value to `$answer`.
@@ -52,126 +66,111 @@ macro_rules! answer {
 }
 
 impl Requests {
-    pub fn new(mount: Arc<Mount>, device: Fd) -> io::Result<Self> {
-        let (linger, background) = (Linger::new(device), Background::start()?);
-        Ok(Self { mount, linger, background })
+    pub fn new(fs: Arc<Mutex<Filesystem>>, device: Fd, bursts: Option<Fd>) -> io::Result<Self> {
+        let core = Mutex::new(CoreSharing::new(device, bursts));
+        Ok(Self { fs, core, background: Background::start()? })
     }
 
-    fn enter(&self, request: &Request) -> Entered<'_> {
-        Entered::new(&self.mount.fs, &self.linger, request)
+    fn enter(&self, request: &Request) -> (Turn<'_>, Locked<'_>) {
+        let (mut core, mut fs) = (self.core.lock(), self.fs.lock());
+        core.note_request(request.pid());
+        fs.requests += 1;
+        fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
+        (Turn(core), fs)
     }
 
-    fn id(&self, node: INodeNo) -> Inode {
-        self.mount.to_tree(node)
+    /// Has another thread answer. `work` lets go of the lock while it waits.
+    fn defer(
+        &self,
+        fs: &mut Filesystem,
+        request: &Request,
+        work: impl FnOnce(&mut Locked<'_>) + Send + 'static,
+    ) {
+        let (shared, request) = (self.fs.clone(), request.request_id().0);
+        fs.set_deferred(request, true);
+        self.background.run(move || {
+            let mut fs = shared.lock();
+            work(&mut fs);
+            fs.set_deferred(request, false);
+        });
+    }
+
+    /// Like `defer`, for work that needs only the open file. It takes no descriptor until it begins.
+    fn defer_on_file(
+        &self,
+        fs: &mut Filesystem,
+        request: &Request,
+        node: NodeId,
+        work: impl FnOnce(Result<Arc<Handle>>) + Send + 'static,
+    ) {
+        self.defer(fs, request, move |fs| {
+            let file = fs.nodes.handle(node, Access::Read);
+            MutexGuard::unlocked(fs, || work(file));
+        });
+    }
+
+    /// Makes the edit, on another thread if it is slow. `then` answers.
+    fn edit(
+        &self,
+        fs: &mut Locked<'_>,
+        (request, node): (&Request, NodeId),
+        edit: Edit<'_>,
+        clears_set_id: bool,
+        then: impl FnOnce(&mut Filesystem, Result<usize>) + Send + 'static,
+    ) {
+        let is_slow = fs.is_slow(node, &edit);
+        let run = move |fs: &mut Locked<'_>, edit: &Edit<'_>| {
+            let result = Filesystem::edit(fs, node, edit, clears_set_id, is_slow);
+            then(fs, result);
+        };
+        if is_slow {
+            let edit = edit.into_owned();
+            self.defer(fs, request, move |fs| run(fs, &edit));
+        } else {
+            run(fs, &edit);
+        }
     }
 
     fn make(
         &self,
         request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        kind: &NewKind<'_>,
+        (parent, name): (NodeId, &OsStr),
+        (kind, target): (Kind, &[u8]),
         creation: Creation,
         reply: ReplyEntry,
     ) {
-        let (mut fs, parent, name) = (self.enter(request), self.id(parent), name.as_bytes());
-        let made = match *kind {
-            NewKind::Node(Kind::BlockDevice | Kind::CharacterDevice) => Err(Errno::PERM),
-            NewKind::Node(kind) if fs.is_witness(request.pid()) => {
-                fs.scripted_make(parent, name, kind)
-            }
-            NewKind::Dir if fs.is_witness(request.pid()) => {
-                fs.scripted_make(parent, name, Kind::Directory)
-            }
-            NewKind::Symlink(_) if fs.is_witness(request.pid()) => {
-                fs.scripted_make(parent, name, Kind::Symlink)
-            }
-            _ => {
-                let is_repeat = fs.begin_once(request.request_id().0);
-                fs.make(parent, name, kind, creation, is_repeat)
-            }
-        };
-        answer!(reply, made, stat => reply.entry(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION));
-    }
-
-    fn remove(
-        &self,
-        request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        is_dir: bool,
-        reply: ReplyEmpty,
-    ) {
-        let (mut fs, parent, name) = (self.enter(request), self.id(parent), name.as_bytes());
-        let removed = if fs.is_witness(request.pid()) {
-            fs.scripted_remove(parent, name, is_dir)
+        let (_turn, mut fs) = self.enter(request);
+        let made = if fs.is_witness(request.pid()) {
+            fs.replay_make((parent, name.as_bytes()), kind)
         } else {
             let is_repeat = fs.begin_once(request.request_id().0);
-            fs.remove(parent, name, is_dir, is_repeat)
+            fs.make((parent, name.as_bytes()), (kind, target), creation, is_repeat)
+        };
+        answer_entry(&fs, made, reply);
+    }
+
+    fn remove(&self, request: &Request, at: (NodeId, &[u8]), is_dir: bool, reply: ReplyEmpty) {
+        let (_turn, mut fs) = self.enter(request);
+        let removed = if fs.is_witness(request.pid()) {
+            fs.replay_remove(at, is_dir)
+        } else {
+            let is_repeat = fs.begin_once(request.request_id().0);
+            fs.remove(at, is_dir, is_repeat)
         };
         answer!(reply, removed, () => reply.ok());
     }
 
-    fn set_xattr(
+    fn flush_with(
         &self,
         request: &Request,
-        node: INodeNo,
-        name: &OsStr,
-        value: Option<(&[u8], XattrFlags)>,
+        node: NodeId,
+        flush: fn(Arc<Handle>) -> Result<()>,
         reply: ReplyEmpty,
     ) {
-        let mut fs = self.enter(request);
-        let is_repeat = fs.begin_once(request.request_id().0);
-        let value = value.map(|(value, flags)| {
-            (value, rustix::fs::XattrFlags::from_bits_retain(flags.bits() as u32))
+        let (_turn, mut fs) = self.enter(request);
+        self.defer_on_file(&mut fs, request, node, move |file| {
+            answer!(reply, file.and_then(flush), () => reply.ok());
         });
-        answer!(reply, fs.set_xattr(self.id(node), name.as_bytes(), value, is_repeat), () => reply.ok());
-    }
-
-    fn sync(&self, request: &Request, node: INodeNo, only_data: bool, reply: ReplyEmpty) {
-        answer!(reply, self.enter(request).nodes.handle(self.id(node), Access::Read), file => self.background.run(move || {
-            let synced = if only_data { rustix::fs::fdatasync(&file) } else { rustix::fs::fsync(&file) };
-            answer!(reply, synced, () => reply.ok());
-        }));
-    }
-
-    fn list(
-        &self,
-        fs: &mut Fs,
-        id: Inode,
-        position: u64,
-        reply: &mut ReplyDirectoryPlus,
-    ) -> Result<()> {
-        let dir = fs.nodes.handle(id, Access::Path)?;
-        let (listing, first) = fs.listings.resume(id, &dir, position)?;
-        let parent = fs.nodes.links(id).next().map_or(id, |(parent, _)| parent);
-        for (own_position, id, name) in [(1, id, "."), (2, parent, "..")] {
-            if own_position > position
-                && reply.add_without_attr(
-                    self.mount.to_kernel(id),
-                    own_position,
-                    FileType::Directory,
-                    name,
-                )
-            {
-                return Ok(());
-            }
-        }
-        let lifetime = lifetime(fs);
-        for (position, name) in &listing[first..] {
-            let Some(stat) = fs.inspect(id, &dir, name)? else { continue };
-            if reply.add(
-                *position,
-                OsStr::from_bytes(name),
-                &lifetime,
-                &self.mount.attributes(&stat),
-                GENERATION,
-            ) {
-                break;
-            }
-            fs.found(id, name, &stat)?;
-        }
-        Ok(())
     }
 }
 
@@ -182,6 +181,9 @@ impl fuser::Filesystem for Requests {
         let wanted = InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_POSIX_ACL
+            | InitFlags::FUSE_DONT_MASK
+            | InitFlags::FUSE_HAS_SYNCFS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
         let _ = config.set_max_write(1 << 20);
@@ -189,179 +191,222 @@ impl fuser::Filesystem for Requests {
         Ok(())
     }
 
-    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (mut fs, parent, name) = (self.enter(request), self.id(parent), name.as_bytes());
-        let scripted =
-            if fs.is_witness(request.pid()) { fs.scripted_lookup(parent, name) } else { Ok(None) };
-        match scripted {
+    fn lookup(&self, request: &Request, parent: NodeId, name: &OsStr, reply: ReplyEntry) {
+        let (_turn, mut guard) = self.enter(request);
+        let (fs, name) = (&mut *guard, name.as_bytes());
+        if fs.is_witness(request.pid())
+            && let Some(old) = fs.replay.lookup(&mut fs.nodes, parent, name)
+        {
             // Neither answer is cached, so nobody else gets it.
-            Ok(Some(Some(old))) => {
-                return reply.entry_with_ttls(
-                    &BRIEFLY,
-                    &Duration::ZERO,
-                    &self.mount.attributes(&old),
-                    GENERATION,
-                );
-            }
-            Ok(Some(None)) | Err(_) => return reply.error(fuser::Errno::ENOENT),
-            Ok(None) => {}
+            return answer!(reply, old.ok_or(Errno::NOENT), old => {
+                reply.entry_with_ttls(&BRIEFLY, &Duration::ZERO, &attributes(&old), GENERATION);
+            });
         }
         answer!(reply, fs.lookup(parent, name), found => {
             // Node 0 has the kernel remember that the name is missing.
-            reply.entry(&lifetime(&fs), &found.map_or(MISSING, |stat| self.mount.attributes(&stat)), GENERATION);
+            reply.entry(&lifetime(fs), &found.as_ref().map_or(MISSING, attributes), GENERATION);
         });
     }
 
-    fn forget(&self, request: &Request, node: INodeNo, lookups: u64) {
-        self.enter(request).nodes.forget(self.id(node), lookups);
+    fn forget(&self, request: &Request, node: NodeId, lookups: u64) {
+        let (_turn, mut fs) = self.enter(request);
+        fs.nodes.forget(node, lookups);
     }
 
     fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
-        let mut fs = self.enter(request);
-        nodes.iter().for_each(|node| fs.nodes.forget(self.id(node.ino()), node.nlookup()));
+        let (_turn, mut fs) = self.enter(request);
+        nodes.iter().for_each(|node| fs.nodes.forget(node.ino(), node.nlookup()));
     }
 
-    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let mut fs = self.enter(request);
-        answer!(reply, fs.stat(self.id(node)), stat => reply.attr(&lifetime(&fs), &self.mount.attributes(&stat)));
+    fn getattr(&self, request: &Request, node: NodeId, _: Option<FileHandle>, reply: ReplyAttr) {
+        let (_turn, mut fs) = self.enter(request);
+        answer!(reply, fs.stat(node), entry => reply.attr(&lifetime(&fs), &attributes(&entry)));
+    }
+
+    fn statx(
+        &self,
+        request: &Request,
+        node: NodeId,
+        _: Option<FileHandle>,
+        _: StatxMask,
+        reply: ReplyStatx,
+    ) {
+        let (_turn, mut fs) = self.enter(request);
+        answer!(reply, fs.stat(node).map(|entry| attributes(&entry)), attr => {
+            let btime = Some(attr.crtime).filter(|&born| born != SystemTime::UNIX_EPOCH);
+            reply.statx(&lifetime(&fs), &StatxAttr { btime, ..attr.into() });
+        });
     }
 
     fn setattr(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         changes: SetAttr,
         _: Option<FileHandle>,
         clears_set_id: bool,
         reply: ReplyAttr,
     ) {
-        let (mut fs, id) = (self.enter(request), self.id(node));
-        let SetAttr { uid, gid, size, .. } = changes;
-        let (mode, atime, mtime) = (
-            changes.mode.map(|mode| mode.bits().into()),
-            changes.atime.map(to_timespec),
-            changes.mtime.map(to_timespec),
-        );
-        let new = NewAttributes { mode, uid, gid, size, atime, mtime, clears_set_id };
-        let changed =
-            if fs.is_witness(request.pid()) { fs.stat(id) } else { fs.set_attributes(id, &new) };
-        answer!(reply, changed, stat => reply.attr(&lifetime(&fs), &self.mount.attributes(&stat)));
+        let (_turn, mut fs) = self.enter(request);
+        // Truncating sets this time, which by itself only the file's owner may do.
+        let is_implied = changes.size.is_some() && changes.mtime == Some(TimeOrNow::Now);
+        let new = NewAttributes {
+            mode: changes.mode.map(|mode| mode.bits().into()),
+            uid: changes.uid,
+            gid: changes.gid,
+            atime: changes.atime.map(to_timespec),
+            mtime: changes.mtime.filter(|_| !is_implied).map(to_timespec),
+            is_resized: changes.size.is_some(),
+        };
+        let is_witness = fs.is_witness(request.pid());
+        let then = move |fs: &mut Filesystem, resized: Result<usize>| {
+            let changed = resized.and_then(|_| {
+                if is_witness { fs.stat(node) } else { fs.set_attributes(node, &new) }
+            });
+            answer!(reply, changed, entry => reply.attr(&lifetime(fs), &attributes(&entry)));
+        };
+        match changes.size.filter(|_| !is_witness) {
+            Some(size) => {
+                self.edit(&mut fs, (request, node), Edit::Truncate(size), clears_set_id, then)
+            }
+            None => then(&mut fs, Ok(0)),
+        }
     }
 
-    fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        let mut fs = self.enter(request);
-        let link = fs.nodes.handle(self.id(node), Access::Path);
+    fn readlink(&self, request: &Request, node: NodeId, reply: ReplyData) {
+        let (_turn, mut fs) = self.enter(request);
+        let link = fs.nodes.handle(node, Access::Path);
         answer!(reply, link.and_then(|link| link.read_link("")), target => reply.data(&target));
     }
 
     fn mknod(
         &self,
         request: &Request,
-        parent: INodeNo,
+        parent: NodeId,
         name: &OsStr,
         kind: FileType,
         mode: Mode,
-        _: Mode,
+        umask: Mode,
         _: u32,
         owner: Owner,
         _: &[SecurityContext<'_>],
         reply: ReplyEntry,
     ) {
-        let kind = to_kind(kind);
-        self.make(request, parent, name, &NewKind::Node(kind), creation(owner, mode), reply);
+        self.make(
+            request,
+            (parent, name),
+            (to_kind(kind), &[]),
+            creation(owner, mode, umask),
+            reply,
+        );
     }
 
     fn mkdir(
         &self,
         request: &Request,
-        parent: INodeNo,
+        parent: NodeId,
         name: &OsStr,
         mode: Mode,
-        _: Mode,
+        umask: Mode,
         owner: Owner,
         _: &[SecurityContext<'_>],
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, &NewKind::Dir, creation(owner, mode), reply);
+        self.make(
+            request,
+            (parent, name),
+            (Kind::Directory, &[]),
+            creation(owner, mode, umask),
+            reply,
+        );
     }
 
     fn symlink(
         &self,
         request: &Request,
-        parent: INodeNo,
+        parent: NodeId,
         name: &OsStr,
         target: &Path,
         owner: Owner,
         _: &[SecurityContext<'_>],
         reply: ReplyEntry,
     ) {
-        let kind = NewKind::Symlink(target.as_os_str().as_bytes());
-        self.make(request, parent, name, &kind, creation(owner, Mode::empty()), reply);
+        let kind = (Kind::Symlink, target.as_os_str().as_bytes());
+        self.make(
+            request,
+            (parent, name),
+            kind,
+            creation(owner, Mode::empty(), Mode::empty()),
+            reply,
+        );
     }
 
     fn tmpfile(
         &self,
         request: &Request,
-        parent: INodeNo,
+        parent: NodeId,
         mode: Mode,
-        _: Mode,
+        umask: Mode,
         _: OpenFlags,
         _: bool,
         owner: Owner,
         _: &[SecurityContext<'_>],
         reply: ReplyCreate,
     ) {
-        let mut fs = self.enter(request);
-        answer!(reply, fs.make_unnamed(self.id(parent), creation(owner, mode)), stat => {
-            reply.created(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION, FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
+        let (_turn, mut fs) = self.enter(request);
+        answer!(reply, fs.make_unnamed(parent, creation(owner, mode, umask)), entry => {
+            reply.created(&lifetime(&fs), &attributes(&entry), GENERATION, FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
         });
     }
 
     fn link(
         &self,
         request: &Request,
-        node: INodeNo,
-        parent: INodeNo,
+        node: NodeId,
+        parent: NodeId,
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        let mut fs = self.enter(request);
+        let (_turn, mut fs) = self.enter(request);
         let is_repeat = fs.begin_once(request.request_id().0);
-        let linked = fs.link(self.id(node), self.id(parent), name.as_bytes(), is_repeat);
-        answer!(reply, linked, stat => reply.entry(&lifetime(&fs), &self.mount.attributes(&stat), GENERATION));
+        let linked = fs.link(node, (parent, name.as_bytes()), is_repeat);
+        answer_entry(&fs, linked, reply);
     }
 
-    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.remove(request, parent, name, false, reply);
+    fn unlink(&self, request: &Request, parent: NodeId, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(request, (parent, name.as_bytes()), false, reply);
     }
 
-    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.remove(request, parent, name, true, reply);
+    fn rmdir(&self, request: &Request, parent: NodeId, name: &OsStr, reply: ReplyEmpty) {
+        self.remove(request, (parent, name.as_bytes()), true, reply);
     }
 
     fn rename(
         &self,
         request: &Request,
-        parent: INodeNo,
+        parent: NodeId,
         name: &OsStr,
-        new_parent: INodeNo,
+        new_parent: NodeId,
         new_name: &OsStr,
         flags: RenameFlags,
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let mut fs = self.enter(request);
-        let is_repeat = fs.begin_once(request.request_id().0);
-        let (from, to) =
-            ((self.id(parent), name.as_bytes()), (self.id(new_parent), new_name.as_bytes()));
-        let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
-        answer!(reply, fs.rename(from, to, flags, is_repeat), () => reply.ok());
+        let (_turn, mut fs) = self.enter(request);
+        let (from, to) = ((parent, name.as_bytes()), (new_parent, new_name.as_bytes()));
+        let renamed = if fs.is_witness(request.pid()) {
+            fs.replay.advance(to.0, to.1).then_some(()).ok_or(Errno::NOENT)
+        } else {
+            let is_repeat = fs.begin_once(request.request_id().0);
+            fs.rename(from, to, rustix::fs::RenameFlags::from_bits_retain(flags.bits()), is_repeat)
+        };
+        answer!(reply, renamed, () => reply.ok());
     }
 
     fn read(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         _: FileHandle,
         offset: u64,
         size: u32,
@@ -369,25 +414,24 @@ impl fuser::Filesystem for Requests {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let mut fs = self.enter(request);
+        let (mut turn, mut fs) = self.enter(request);
         if size >= READAHEAD_BYTES {
-            fs.bursts.interrupt();
+            turn.0.end_burst();
         }
-        answer!(reply, fs.nodes.handle(self.id(node), Access::Read), file => {
-            answer!(reply, fs.read_cached(&file, offset, size as usize), cached => match cached {
-                Some(bytes) => reply.data(bytes),
-                None => self.background.run(move || {
-                    let mut bytes = vec![0; size as usize];
-                    answer!(reply, file.read_at(&mut bytes, offset), read => reply.data(&bytes[..read]));
-                }),
-            });
+        answer!(reply, fs.read_cached(node, offset, size as usize), cached => match cached {
+            Some(bytes) => reply.data(bytes),
+            None => self.defer_on_file(&mut fs, request, node, move |file| {
+                let mut bytes = vec![0; size as usize];
+                let read = file.and_then(|file| file.read_at(&mut bytes, offset));
+                answer!(reply, read, read => reply.data(&bytes[..read]));
+            }),
         });
     }
 
     fn write(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         _: FileHandle,
         offset: u64,
         bytes: &[u8],
@@ -397,15 +441,18 @@ impl fuser::Filesystem for Requests {
         reply: ReplyWrite,
     ) {
         let clears_set_id = flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
-        let mut fs = self.enter(request);
-        let written = fs.write(self.id(node), offset, bytes, clears_set_id);
-        answer!(reply, written, written => reply.written(written as u32));
+        let (_turn, mut fs) = self.enter(request);
+        let must_be_whole = flags.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let edit = Edit::Write { offset, bytes: bytes.into(), must_be_whole };
+        self.edit(&mut fs, (request, node), edit, clears_set_id, |_, written| {
+            answer!(reply, written, written => reply.written(written as u32));
+        });
     }
 
     fn fallocate(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         _: FileHandle,
         offset: u64,
         length: u64,
@@ -413,31 +460,43 @@ impl fuser::Filesystem for Requests {
         reply: ReplyEmpty,
     ) {
         let mode = rustix::fs::FallocateFlags::from_bits_retain(mode.bits() as u32);
-        answer!(reply, self.enter(request).allocate(self.id(node), offset..offset + length, mode), () => reply.ok());
+        let (_turn, mut fs) = self.enter(request);
+        self.edit(
+            &mut fs,
+            (request, node),
+            Edit::Allocate(offset..offset + length, mode),
+            false,
+            |_, done| {
+                answer!(reply, done, _ => reply.ok());
+            },
+        );
     }
 
     fn copy_file_range(
         &self,
         request: &Request,
-        from: INodeNo,
+        from: NodeId,
         _: FileHandle,
         from_offset: u64,
-        to: INodeNo,
+        to: NodeId,
         _: FileHandle,
         to_offset: u64,
         length: u64,
         _: CopyFileRangeFlags,
         reply: ReplyCopyFileRange,
     ) {
-        let mut fs = self.enter(request);
-        let copied = fs.copy((self.id(from), from_offset), (self.id(to), to_offset), length);
-        answer!(reply, copied, copied => reply.copied(copied as u64));
+        let (_turn, mut fs) = self.enter(request);
+        answer!(reply, fs.plan_copy((from, from_offset), to_offset, length), edit => {
+            self.edit(&mut fs, (request, to), edit, false, |_, copied| {
+                answer!(reply, copied, copied => reply.copied(copied as u64));
+            });
+        });
     }
 
     fn lseek(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         _: FileHandle,
         offset: u64,
         whence: Whence,
@@ -445,103 +504,148 @@ impl fuser::Filesystem for Requests {
     ) {
         let to =
             if whence == Whence::Data { SeekFrom::Data(offset) } else { SeekFrom::Hole(offset) };
-        let mut fs = self.enter(request);
-        let file = fs.nodes.handle(self.id(node), Access::Read);
+        let (_turn, mut fs) = self.enter(request);
+        let file = fs.nodes.handle(node, Access::Read);
         answer!(reply, file.and_then(|file| rustix::fs::seek(&file, to)), offset => reply.offset(offset));
     }
 
     fn fsync(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         _: FileHandle,
         only_data: bool,
         reply: ReplyEmpty,
     ) {
-        self.sync(request, node, only_data, reply);
+        let flush = if only_data { rustix::fs::fdatasync } else { rustix::fs::fsync };
+        self.flush_with(request, node, flush, reply);
     }
 
     fn fsyncdir(
         &self,
         request: &Request,
-        node: INodeNo,
-        _: FileHandle,
+        node: NodeId,
+        handle: FileHandle,
         only_data: bool,
         reply: ReplyEmpty,
     ) {
-        self.sync(request, node, only_data, reply);
+        self.fsync(request, node, handle, only_data, reply);
+    }
+
+    fn syncfs(&self, request: &Request, root: NodeId, reply: ReplyEmpty) {
+        self.flush_with(request, root, rustix::fs::syncfs, reply);
     }
 
     fn readdirplus(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         _: FileHandle,
         position: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
-        answer!(reply, self.list(&mut self.enter(request), self.id(node), position, &mut reply), () => reply.ok());
+        let (_turn, mut fs) = self.enter(request);
+        answer!(reply, list(&mut fs, node, position, &mut reply), () => reply.ok());
     }
 
-    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let fs = self.enter(request);
+    fn statfs(&self, request: &Request, _: NodeId, reply: ReplyStatfs) {
+        let (_turn, mut fs) = self.enter(request);
         let (parking, files) = (fs.nodes.parking.clone(), fs.files.clone());
-        self.background.run(move || {
+        self.defer(&mut fs, request, move |fs| MutexGuard::unlocked(fs, || {
             parking.sweep();
             answer!(reply, rustix::fs::fstatvfs(&files.tree), room => {
                 let (block, fragment) = (room.f_bsize as u32, room.f_frsize as u32);
                 reply.statfs(room.f_blocks, room.f_bfree, room.f_bavail, room.f_files, room.f_ffree, block, 255, fragment);
             });
-        });
+        }));
     }
 
     fn getxattr(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         name: &OsStr,
         room: u32,
         reply: ReplyXattr,
     ) {
-        answer_xattr(self.enter(request).get_xattr(self.id(node), name.as_bytes()), room, reply);
+        let (_turn, mut fs) = self.enter(request);
+        answer_xattr(fs.get_xattr(node, name.as_bytes()), room, reply);
     }
 
-    fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
-        answer_xattr(self.enter(request).list_xattrs(self.id(node)), room, reply);
+    fn listxattr(&self, request: &Request, node: NodeId, room: u32, reply: ReplyXattr) {
+        let (_turn, mut fs) = self.enter(request);
+        answer_xattr(fs.list_xattrs(node), room, reply);
     }
 
     fn setxattr(
         &self,
         request: &Request,
-        node: INodeNo,
+        node: NodeId,
         name: &OsStr,
         value: &[u8],
         flags: XattrFlags,
         _: u32,
-        _: bool,
+        clears_set_gid: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_xattr(request, node, name, Some((value, flags)), reply);
+        let (_turn, mut fs) = self.enter(request);
+        let is_repeat = fs.begin_once(request.request_id().0);
+        let value = Some((value, rustix::fs::XattrFlags::from_bits_retain(flags.bits() as u32)));
+        answer!(reply, fs.set_xattr(node, name.as_bytes(), value, clears_set_gid, is_repeat), () => reply.ok());
     }
 
-    fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.set_xattr(request, node, name, None, reply);
+    fn removexattr(&self, request: &Request, node: NodeId, name: &OsStr, reply: ReplyEmpty) {
+        let (_turn, mut fs) = self.enter(request);
+        let is_repeat = fs.begin_once(request.request_id().0);
+        answer!(reply, fs.set_xattr(node, name.as_bytes(), None, false, is_repeat), () => reply.ok());
     }
 
     // After one ENOSYS the kernel opens and closes by itself, and creates with `mknod`. So a warm
     // read never leaves it, and there are no handles to lose in a crash. Never DIRECT_IO: the kernel
     // may write a mapped page back over a direct write to it.
 
-    fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+    fn open(&self, _: &Request, _: NodeId, _: OpenFlags, _: bool, reply: ReplyOpen) {
         reply.error(fuser::Errno::ENOSYS);
     }
 
-    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+    fn opendir(&self, _: &Request, _: NodeId, _: OpenFlags, reply: ReplyOpen) {
         reply.error(fuser::Errno::ENOSYS);
     }
 }
 
-fn lifetime(fs: &Fs) -> Duration {
+fn list(fs: &mut Filesystem, id: NodeId, after: u64, reply: &mut ReplyDirectoryPlus) -> Result<()> {
+    let dir = fs.nodes.handle(id, Access::Path)?;
+    let (listing, first) = fs.listings.resume(id, &dir, after)?;
+    let parent = fs.nodes.links(id).next().map_or(id, |(parent, _)| parent);
+    for (position, id, name) in [(1, id, "."), (2, parent, "..")] {
+        if position > after && reply.add_without_attr(id, position, FileType::Directory, name) {
+            return Ok(());
+        }
+    }
+    let (lifetime, mut has_entries) = (lifetime(fs), false);
+    for (position, name) in &listing[first..] {
+        let entry = match fs.lookup_in(id, &dir, name) {
+            Ok(Some(entry)) => entry,
+            Ok(None) => continue,
+            // The kernel has to get those that have been counted. Its next request has the error.
+            Err(_) if has_entries => break,
+            Err(errno) => return Err(errno),
+        };
+        if reply.add(*position, OsStr::from_bytes(name), &lifetime, &attributes(&entry), GENERATION)
+        {
+            fs.nodes.forget(entry.0, 1);
+            break;
+        }
+        has_entries = true;
+    }
+    Ok(())
+}
+
+fn answer_entry(fs: &Filesystem, entry: Result<Entry>, reply: ReplyEntry) {
+    answer!(reply, entry, entry => reply.entry(&lifetime(fs), &attributes(&entry), GENERATION));
+}
+
+fn lifetime(fs: &Filesystem) -> Duration {
     if fs.files.watcher.as_ref().is_some_and(|watcher| watcher.is_exhausted()) {
         BRIEFLY
     } else {

@@ -1,0 +1,47 @@
+//! Starting a fuser session on a connection that earlier processes may have served.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+
+use fuser::{Filesystem, Session, SessionACL};
+use ipc::Fd;
+use ipc::config::FuseConnection;
+use ipc::link::packet_pair;
+
+/// fuser insists on a handshake, and the kernel makes only one. So fuser gets the saved request
+/// over a socket, and the device then takes that socket's place.
+pub fn resume<F: Filesystem>(requests: F, connection: &FuseConnection) -> io::Result<Session<F>> {
+    let (ours, fusers) = packet_pair()?;
+    rustix::io::write(&ours, &connection.init_request)?;
+    let config = fuser::Config::default();
+    let session = Session::from_fd(requests, fusers.into_owned()?, SessionACL::All, config)?;
+    let mut answer = [0; 256];
+    let length = rustix::io::read(&ours, &mut answer)?;
+    match rustix::io::write(&connection.device, &answer[..length]) {
+        // An earlier mountd has answered.
+        Ok(_) | Err(rustix::io::Errno::NOENT) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    replace_descriptor(session.as_fd().as_raw_fd(), connection.device.as_fd())?;
+    Ok(session)
+}
+
+/// Makes the session's descriptor `number` lead to what `with` does.
+#[expect(unsafe_code)]
+pub fn replace_descriptor(number: RawFd, with: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: both are open, and the session goes on owning an open descriptor of that number.
+    let result = unsafe { libc::dup3(with.as_raw_fd(), number, libc::O_CLOEXEC) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Before Linux 6.9 the kernel cannot send requests again, and they would wait for ever. It
+/// numbers them in steps of two, and ignores an answer to one that is not waiting.
+pub fn fail_requests(device: &Fd, requests: Range<u64>) {
+    for request in requests.step_by(2) {
+        let answer =
+            [&16u32.to_ne_bytes()[..], &(-libc::EIO).to_ne_bytes(), &request.to_ne_bytes()]
+                .concat();
+        let _ = rustix::io::write(device, &answer);
+    }
+}
