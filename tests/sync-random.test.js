@@ -15,8 +15,8 @@ import { eachBackend, recovered } from "./support/workspaces.ts";
 const SYNCS = setting("RANDOM_SYNCS", 600);
 const EPISODE_SYNCS = 200;
 const UNRELATED = "unrelated";
-/** About as many packets as each has when there is little to send. */
-const PACKETS = { push: 18, pull: 34, exec: 44 };
+/** About as many packets as a short one of each kind has, a usual one, and a long one. */
+const PACKETS = { push: [8, 18, 50], pull: [12, 30, 55], exec: [25, 55, 90] };
 /** One to finish what was cut, one for the rest, and two for the host's cursors to show what it had. */
 const SETTLING_SYNCS = 4;
 
@@ -26,12 +26,12 @@ function randomSteps(random) {
   const steps = [];
   for (let syncs = 0; syncs < EPISODE_SYNCS; syncs++) {
     for (let edits = random.below(4); edits > 0; edits--) steps.push(edit());
-    const kind = random.pick(["push", "pull", "pull", "exec"]);
+    const kind = random.pick(["push", "push", "pull", "pull", "exec"]);
     const during = [];
-    const sometime = (step) => during.push([random.below(PACKETS[kind]), step]);
+    const sometime = (step) => during.push([random.below(random.pick(PACKETS[kind])), step]);
     while (random.below(3) === 0) sometime(edit());
     if (random.below(250) === 0) sometime(["kill", random.pick(["mountd", "mountd", "rpcd"])]);
-    if (random.below(10) > 0) sometime([random.below(8) ? "cut" : "abandon"]);
+    sometime([random.below(8) ? "cut" : "abandon"]);
     steps.push([kind, ...during]);
     if (random.below(30) === 0) steps.push(["settle"]);
     if (random.below(40) === 0) steps.push(["watch"]);
@@ -160,7 +160,7 @@ class Episode {
 eachBackend((backend) => {
   test("no sync changes the tree of the only side that edits it, and the sides converge", async (t) => {
     const memory = scratch(t, "/dev/shm");
-    const daemon = new Daemon(t, { backend, env: { LOG_LEVEL: "warn,supervisor=info" } });
+    const daemon = new Daemon(t, { backend, secret: "random", env: { LOG_LEVEL: "warn,supervisor=info" } });
 
     async function play(seed, steps) {
       // A disk is slower, and unlike a tmpfs uses inode numbers again.
