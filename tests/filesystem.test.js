@@ -6,6 +6,7 @@ import { Host } from "./support/host.ts";
 import { needs, startDaemon, until } from "./support/index.ts";
 import { PROBES } from "./support/probes.ts";
 import { DELETED, startWithRemote } from "./support/remote.ts";
+import { MIB, peakMemory } from "./support/usage.ts";
 import { background, eachBackend, python, SETTINGS } from "./support/workspaces.ts";
 
 const IMAGE_CONTENT = `mkdir -p image/dir/sub image/doomed image/replaced
@@ -178,3 +179,37 @@ print(lost)
     assert.equal(await daemon.sh(python(source)), "0\n");
   });
 }
+
+test("a birth time is the disk's", needs("fuse"), async (t) => {
+  const daemon = await startDaemon(t, { backend: "fuse" });
+  const born = await daemon.sh("touch f; stat -c %w f");
+  await daemon.stop();
+  assert.equal(born, await daemon.sh("stat -c %w f"));
+});
+
+test("ACLs that are on the disk open and close files", needs("root", "fuse", "setfacl"), async (t) => {
+  const daemon = await startDaemon(t, {
+    backend: "fuse",
+    async prepare(daemon) {
+      daemon.makeTree();
+      const source =
+        "echo 1 > opened; chmod 600 opened; setfacl -m u:41000:rw opened; echo 2 > closed; setfacl -m u:41000:- closed";
+      await daemon.sh(source, { root: true });
+    },
+  });
+  await daemon.sh("cat closed || true", { root: true });
+  assert.equal(await daemon.sh("echo 3 >> opened; cat opened; test -r closed || echo no"), "1\n3\nno\n");
+});
+
+test("memory stays flat however deep a tree is", needs("fuse"), async (t) => {
+  const { daemon, remote } = await startWithRemote(t, { backend: "fuse" });
+  const mountd = await daemon.workerPid("mountd");
+  await remote.fetch();
+  const before = peakMemory(mountd);
+  const descend =
+    'import os\nfor _ in range(3000): os.mkdir("n" * 255); os.chdir("n" * 255); open("f", "w").write("x")';
+  await daemon.sh(python(descend));
+  assert.equal(Object.keys(await remote.changes()).length, 31);
+  await daemon.sh("rm -r n*");
+  assert(peakMemory(mountd) - before < 16 * MIB, `${peakMemory(mountd) - before} bytes`);
+});

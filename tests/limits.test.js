@@ -1,9 +1,9 @@
 // What a job reports of itself, and its limits. Those are tried in a guest kernel with cgroup v2.
 
 import assert from "node:assert/strict";
-import { join } from "node:path";
 import { test } from "node:test";
-import { BINARY, Daemon, needs, run, scratch, startDaemon } from "./support/index.ts";
+import { runGuest } from "./support/guest.ts";
+import { Daemon, needs, startDaemon } from "./support/index.ts";
 import { MIB } from "./support/usage.ts";
 
 const post = (daemon, job, query = "") =>
@@ -42,12 +42,7 @@ const GUEST = process.arch === "x64" ? needs("root", "linux.uml") : { skip: "nee
 
 test("with a delegated cgroup", GUEST, async (t) => {
   const reports = {};
-  const dir = scratch(t);
-  const guest = ["mem=512M", "rootfstype=hostfs", "ro", "quiet", "con=null", "con0=null,fd:1", `uml_dir=${dir}`];
-  const init = [`init=${join(import.meta.dirname, "support/limits-guest.sh")}`, `BINARY=${BINARY}`];
-  // When it ends, it signals its whole process group.
-  const argv = ["sh", "-c", 'setsid -w "$@" 2>&1 | cat', "sh", "linux.uml", ...guest, ...init];
-  const { stdout } = await run(argv, { env: { ...process.env, TMPDIR: dir } });
+  const stdout = await runGuest(t, "linux.uml", "limits-guest.sh");
   for (const [, name, json] of stdout.matchAll(/^report (\w+) (.+)/gm)) reports[name] = JSON.parse(json);
   assert.ok(reports.shared, stdout);
 

@@ -9,7 +9,8 @@ mkdir -p "$apt/lists/partial" "$(dirname "$1")"
 
 # shellcheck disable=SC2016 # apt expands it
 mirror() { apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1; }
-[ -n "$(mirror)" ] || apt-get update -q
+if [ "$(id -u)" = 0 ]; then sudo=; else sudo=sudo; fi
+[ -n "$(mirror)" ] || $sudo apt-get update -q
 echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $(mirror) bullseye main" >"$apt/sources.list"
 private() {
     apt-get -q -o Dir::Etc::SourceList="$apt/sources.list" -o Dir::Etc::SourceParts=/dev/null \

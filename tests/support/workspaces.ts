@@ -21,6 +21,14 @@ export async function mountAt(dir: string, source: string): Promise<void> {
   await sh(`mount ${source} ${quote(dir)}`);
 }
 
+/** Makes an ext4 filesystem of the test's own, and returns where it is mounted. */
+export async function ownDisk(daemon: Daemon, options = "-I 256", size = "64M"): Promise<string> {
+  const dir = join(daemon.dir, "disk");
+  await sh(`mkfs.ext4 -q -b 4096 ${options} ${dir}.img ${size}`);
+  await mountAt(dir, `-o loop ${dir}.img`);
+  return dir;
+}
+
 /** Puts the tree on a kind of filesystem. `content` is shell source that fills it, for an overlay in the lower layer. */
 const FILESYSTEMS: Record<string, (daemon: Daemon, content: string) => Promise<unknown>> = {
   async disk(daemon, content) {

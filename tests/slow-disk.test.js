@@ -1,0 +1,65 @@
+// A mountd that waits for the disk is not hung, and one that is stuck is replaced.
+
+import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { readdirSync } from "node:fs";
+import { describe, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { defer, killAtEnd, procFile } from "./support/cleanup.ts";
+import { needs, run, startDaemon, until } from "./support/index.ts";
+import { startWithRemote } from "./support/remote.ts";
+import { background, eachBackend, ownDisk } from "./support/workspaces.ts";
+
+const HEARTBEAT_MS = 2000;
+const env = { HEARTBEAT_TIMEOUT_MS: `${HEARTBEAT_MS}` };
+
+eachBackend((backend) => {
+  test("writers and a push wait for a frozen disk, then go on", needs("root", "fsfreeze", "mkfs.ext4"), async (t) => {
+    let disk;
+    const { daemon, remote } = await startWithRemote(t, {
+      backend,
+      env,
+      async prepare(daemon) {
+        disk = await ownDisk(daemon);
+        [daemon.mount, daemon.env.STATE_DIR] = [`${disk}/workspace`, `${disk}/state`];
+      },
+    });
+    const mountd = await daemon.workerPid("mountd");
+    const writer = await background(daemon, "echo 1 > log; echo ready; read _; echo 2 >> log; mkdir d; cat log");
+    await writer.waitFor("ready");
+    // It thaws the disk when its input closes, so also if this process dies.
+    const freezer = spawn("sh", ["-c", 'fsfreeze -f "$0" && echo frozen; read _; fsfreeze -u "$0"', disk], {
+      detached: true,
+    });
+    defer(t, () => run(["fsfreeze", "-u", disk]));
+    await new Promise((frozen) => freezer.stdout.once("data", frozen));
+    writer.proceed();
+    const pushed = remote.push(remote.file("pushed", "3\n"));
+    await sleep(3 * HEARTBEAT_MS);
+    assert.deepEqual(writer.lines, ["ready"]);
+    freezer.stdin.end();
+    await pushed;
+    assert.deepEqual(await writer.finish(), ["ready", "1", "2"]);
+    assert.equal(await daemon.sh("cat pushed"), "3\n");
+    assert.equal(await daemon.workerPid("mountd"), mountd);
+    assert.doesNotMatch(daemon.log, /heartbeat/);
+  });
+});
+
+describe("a mountd whose serving thread is stuck is replaced", needs("root", "fuse", "strace"), () => {
+  for (const [where, call] of Object.entries({ "in a request": "mkdirat", "between requests": "read" })) {
+    test(where, async (t) => {
+      const daemon = await startDaemon(t, { backend: "fuse", env });
+      const mountd = await daemon.workerPid("mountd");
+      const thread = readdirSync(`/proc/${mountd}/task`).findLast((id) => /^fuse/.test(procFile(+id, "comm")));
+      const tracer = spawn("strace", ["-o/dev/null", `-p${thread}`, `-einject=${call}:delay_enter=600s`]);
+      killAtEnd(t, tracer.pid);
+      await new Promise((attached) => tracer.stderr.once("data", attached));
+      const made = daemon.sh("mkdir a b; ls");
+      await daemon.waitForLog(/mountd.* heartbeats/);
+      tracer.kill("SIGKILL");
+      assert.equal(await made, "a\nb\n");
+      await until("a new mountd", async () => (await daemon.workerPid("mountd")) !== mountd);
+    });
+  }
+});
