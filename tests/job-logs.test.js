@@ -7,6 +7,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import WebSocket from "ws";
 import { defer, needs, sh, until } from "./support/index.ts";
 import { isAlive, parentOf, startWithJobs, stateOnTmpfs } from "./support/job-api.js";
+import { Random, setting } from "./support/random.ts";
 import { MIB } from "./support/usage.ts";
 
 const ROOT = needs("root");
@@ -43,6 +44,21 @@ describe("missing output", () => {
     await assert.rejects(live.text());
     assert.match(await refusal(await send("GET", `/${id}/output`)), /keeper was killed/);
     assert.equal(await output(id, "?partial=1"), "so far\n");
+  });
+
+  test("whenever a keeper is killed, its log holds a true stretch of the output", async (t) => {
+    const { begin, inspect, ended, output } = await startWithJobs(t, { env: { EXEC_LOG_TOTAL_BYTES: "2M" } });
+    const random = new Random(setting("SEED", 1));
+    for (let round = setting("KILLS", 10); round > 0; round--) {
+      const { id, pid } = await begin({ argv: ["seq", "100000000", "999999999"] });
+      const bytes = random.below(3_000_000);
+      await until("some output", async () => (await inspect(id)).stdoutBytes >= bytes);
+      process.kill(parentOf(pid), "SIGKILL");
+      const { missingBytes, stdoutBytes } = await ended(id);
+      const [first, skip] = [Math.floor(missingBytes / 10), missingBytes % 10];
+      const lines = Array.from({ length: stdoutBytes / 10 - first + 1 }, (_, n) => `${1e8 + first + n}\n`);
+      assert.ok((await output(id, "?partial=1")) === lines.join("").slice(skip, stdoutBytes - first * 10));
+    }
   });
 
   test("the streams of a job that is deleted say so, or are cut", async (t) => {

@@ -82,8 +82,8 @@ test("what an attached job of the job socket left behind can be killed", async (
   await dies(Number(stdout));
 });
 
-test("a process that keeps forking into new sessions is gone when the kill is answered", needs("cc"), async (t) => {
-  const { daemon, begin, ok, inspect } = await start(t);
+test("a process that keeps forking into new sessions outruns no kill", needs("cc"), async (t) => {
+  const { daemon, begin, ok, inspect, ended } = await start(t);
   // It counts in a file, and gives up by itself.
   const program = `#include <fcntl.h>\n#include <time.h>\n#include <unistd.h>
     int main(int argc, char **argv) {
@@ -105,6 +105,16 @@ test("a process that keeps forking into new sessions is gone when the kill is an
     await sleep(50);
     assert.deepEqual([hops(), (await inspect(id)).leftovers], [last, []]);
   }
+
+  const hops = () => readFileSync(`${daemon.tmp}/lost`).readBigUInt64LE();
+  const { id, pid } = await begin({ source: "hop $TMPDIR/lost; sleep 600" });
+  await until("some hops", () => hops() > 20);
+  process.kill(parentOf(pid), "SIGKILL");
+  await ended(id);
+  await sleep(50);
+  const last = hops();
+  await sleep(50);
+  assert.equal(hops(), last, "it outlived its keeper");
 });
 
 for (const replaced of [false, true]) {

@@ -6,14 +6,18 @@
 
 use std::collections::HashSet;
 use std::io;
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
-use procfs_core::FromRead;
 use procfs_core::process::{LimitValue, Limits};
+use procfs_core::{FromRead, LoadAverage};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-use crate::{descendants, identity};
+use crate::{descendants, identity, sys};
+
+/// For a machine that creates processes faster than they can be looked at.
+const MAX_CHASE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Mark(u64);
@@ -32,23 +36,37 @@ impl Mark {
 
     /// Kills the processes that bear this mark, and all below them. Returns how many bore it.
     pub fn kill_bearers(self) -> usize {
-        let mut killed = HashSet::new();
-        loop {
-            // One may fork between being found and being killed.
-            let found: Vec<_> = identity::as_workspace_user(|| {
-                let pids = descendants::all_pids();
-                pids.filter(|&pid| self.is_on(pid) && killed.insert(pid)).collect()
-            });
-            let _ = descendants::kill_below(found.clone());
-            if found.into_iter().filter(|&pid| descendants::kill(pid).is_ok()).count() == 0 {
-                return killed.len();
+        let (mut killed, give_up_at) = (HashSet::new(), Instant::now() + MAX_CHASE);
+        let mut looked_up_to = None;
+        // A bearer may fork and exit before it is looked at. So this follows the pids that are given
+        // out meanwhile, until it has caught up.
+        while let latest = latest_pid()
+            && looked_up_to != Some(latest)
+            && Instant::now() < give_up_at
+        {
+            let pids: Vec<_> = match looked_up_to.replace(latest) {
+                Some(earlier) if earlier < latest => {
+                    (earlier + 1..=latest).map(Pid::from_raw).collect()
+                }
+                _ => identity::as_workspace_user(|| descendants::all_pids().collect()),
+            };
+            for pid in pids.into_iter().filter(|&pid| self.is_on(pid)) {
+                // Stopped, it keeps its children, which may bear the mark of a daemon within the job.
+                let _ = sys::kill(pid.as_raw(), libc::SIGSTOP);
+                let _ = descendants::kill_below(vec![pid]);
+                killed.extend(descendants::kill(pid).is_ok().then_some(pid));
             }
         }
+        killed.len()
     }
 
     fn is_on(self, pid: Pid) -> bool {
-        Limits::from_file(format!("/proc/{pid}/limits")).is_ok_and(
+        identity::as_workspace_user(|| Limits::from_file(format!("/proc/{pid}/limits"))).is_ok_and(
             |limits| matches!(limits.max_file_locks.soft_limit, LimitValue::Value(n) if n == self.0),
         )
     }
+}
+
+fn latest_pid() -> i32 {
+    LoadAverage::from_file("/proc/loadavg").map_or(0, |load| load.latest_pid as i32)
 }
