@@ -140,3 +140,16 @@ test("with FUSE_MOUNT=none, the tree in the state follows EXEC_USER", needs("roo
   assert.ok((await put("second")).ok);
   assert.equal(await owners(`${stateOf(daemon)}/../tree`), "5000\n");
 });
+
+test("commands that use up their inotify instances leave mountd its own", needs("root", "python3"), async (t) => {
+  // A uid that nothing else runs as.
+  const daemon = await startDaemon(t, { env: { EXEC_USER: "47113" } });
+  const hog = `import ctypes, time
+libc = ctypes.CDLL(None)
+while True:
+  if libc.inotify_init() < 0: open("full", "w").close(); time.sleep(0.001)`;
+  await (await connect(t, daemon)).shell.exec({ source: `exec python3 -c '${hog}'` });
+  await until("the instances to be taken", () => statSync(daemon.path("full")));
+  await daemon.killWorker("mountd");
+  assert.doesNotMatch(daemon.log, /inotify/);
+});

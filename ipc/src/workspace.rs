@@ -154,6 +154,8 @@ pub enum ErrorKind {
     /// The path holds a node of the wrong type, or a directory that is not empty.
     Conflict,
     PreconditionFailed,
+    /// What came after a cursor is no longer known.
+    Gone,
     /// Too many calls are in progress. Nothing was done, so the call may be made again.
     Busy,
     Failed,

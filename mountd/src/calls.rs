@@ -1,24 +1,30 @@
-//! Answers rpcd's calls, each on a thread of its own.
+//! Answers rpcd's calls, each on a thread of its own. No other module touches their channels.
 
+use std::collections::HashSet;
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use ipc::Channel;
-use ipc::call::{Call, Responder, refuse};
+use ipc::call::{Call, Items, Responder, refuse};
 use ipc::link::Acceptor;
-use ipc::workspace::{Error, ErrorKind, Fetch, Push, Request};
-use rustix::io::Errno;
+use ipc::workspace::{self as wire, Download, ErrorKind, Opened, Request, Watch};
+use ipc::{Channel, Fd};
+use rustix::event::{PollFd, PollFlags};
+use store::tree::{descriptor_share, time_from_ms};
+use store::{Error, Result, Rev, Store};
 
-use crate::file_api::check_path;
-use crate::path::Place;
-use crate::workspace::Workspace;
-use crate::{is_disk_full, refusal};
+use crate::files::{self, on_path};
+use crate::sync::fetch::Fetching;
+use crate::sync::{Endpoint, push};
 
 const MAX_CALLS: usize = 2048;
+const DESCRIPTORS_PER_CALL: usize = 4;
+/// A busy command's writes are reported together.
+const GATHER_MS: i64 = 50;
 
-pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
-    let running = Arc::new(());
+pub fn serve(endpoint: &Arc<Endpoint>, calls: &Acceptor) -> io::Result<()> {
+    let (running, limit) = (Arc::new(()), MAX_CALLS.min(descriptor_share() / DESCRIPTORS_PER_CALL));
     let mut rpcd = None;
     loop {
         let mut call = match calls.accept() {
@@ -28,18 +34,16 @@ pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
         let caller = rustix::net::sockopt::socket_peercred(&call).ok().map(|caller| caller.pid);
         if std::mem::replace(&mut rpcd, caller).is_some_and(|earlier| Some(earlier) != caller) {
             // An rpcd that dies takes its sessions with it, and cannot say so.
-            workspace.sessions.end_all();
-            workspace.files.holds.release_all();
+            endpoint.store.files.objects.release_all();
         }
-        if Arc::strong_count(&running) > MAX_CALLS {
-            let message = format!("more than {MAX_CALLS} workspace calls are in progress");
-            let _ = refuse(&call, &Error { kind: ErrorKind::Busy, message, path: None });
+        if Arc::strong_count(&running) > limit {
+            let message = format!("{limit} workspace calls are in progress, which is the limit");
+            let _ = refuse(&call, &wire::Error { kind: ErrorKind::Busy, message, path: None });
             continue;
         }
-        let (workspace, running) = (workspace.clone(), running.clone());
+        let (endpoint, running) = (endpoint.clone(), running.clone());
         let spawned = std::thread::Builder::new().name("call".into()).spawn(move || {
-            if let Err(error) = answer(&workspace, &mut call) {
-                let error = to_wire(&error);
+            if let Err(error) = answer(&endpoint, &mut call).map_err(to_wire) {
                 // This fails when the error is that the caller has gone.
                 if refuse(&call, &error).is_ok()
                     && matches!(error.kind, ErrorKind::Failed | ErrorKind::NoSpace)
@@ -47,7 +51,7 @@ pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
                     tracing::warn!("{error}");
                 }
             }
-            drop(running);
+            drop((call, running));
         });
         if let Err(error) = spawned {
             tracing::error!("cannot start a thread for a call: {error}");
@@ -55,105 +59,103 @@ pub fn serve(workspace: &Arc<Workspace>, calls: &Acceptor) -> io::Result<()> {
     }
 }
 
-fn answer(workspace: &Workspace, channel: &mut Channel) -> Result<()> {
-    let request = channel.recv()?;
-    if let Request::Push(Push { session }) | Request::Fetch(Fetch { session, .. }) = request {
-        workspace.sessions.open(session);
-    }
-    match &request {
+fn answer(endpoint: &Endpoint, channel: &mut Channel) -> Result<()> {
+    let store = &*endpoint.store;
+    match &channel.recv()? {
         Request::GetWatermarks(call) => {
-            if call.settle {
-                workspace.transact(|core| workspace.settle(core))?;
-            }
-            reply(call, workspace.watermarks(), channel)
+            call.settle.then(|| endpoint.settle()).transpose()?;
+            reply(call, endpoint.watermarks(), channel)
         }
         Request::HasObjects(call) => {
-            reply(call, workspace.has_objects(call.session, &call.hashes)?, channel)
+            reply(call, endpoint.has_objects(call.session, &call.hashes)?, channel)
         }
-        Request::Push(call) => reply(call, workspace.upload(call.session, channel)?, channel),
-        Request::Fetch(call) => workspace.fetch(call, channel),
+        Request::Push(call) => {
+            let mut responder = Responder::to(call, channel);
+            let pushed = push::receive(endpoint, call.session, || Ok(responder.input()?))?;
+            Ok(responder.reply(&pushed).map(drop)?)
+        }
+        Request::Fetch(call) => {
+            let fetching = Fetching::begin(endpoint, call)?;
+            let mut items = Responder::to(call, channel).reply(&fetching.window)?;
+            fetching.stream(|item| Ok(items.send(&item)?))?;
+            items.input().iter().for_each(|_| fetching.note_delivered());
+            Ok(())
+        }
         Request::FetchObjects(call) => {
-            reply(call, (), channel)?;
-            workspace.fetch_objects(call.session, &call.hashes, channel)
+            let items = Responder::to(call, channel).reply(&())?;
+            let send = |object| Ok(items.send(&Download::Object(object))?);
+            endpoint.fetch_objects(call.session, &call.hashes, send)?;
+            Ok(items.send(&Download::End)?)
         }
-        Request::ReadEntry(call) => {
-            let path = &call.path;
-            let invalid = |cause| {
-                refusal(ErrorKind::Invalid, format!("bad path {path:?}: {cause}"), Some(path))
-            };
-            let inside = match workspace.mount_point.locate(path).map_err(invalid)? {
-                Place::Inside(inside) => Some(inside),
-                Place::Enclosing if workspace.mount_point.is(path) => Some(String::new()),
-                Place::Enclosing | Place::Outside => None,
-            };
-            let entry = inside.map(|path| workspace.read_entry(&path)).transpose()?.flatten();
-            reply(call, entry, channel)
+        Request::ReadEntry(call) => reply(call, endpoint.read_entry(&call.path)?, channel),
+        Request::ReleaseObjects(call) => {
+            let hashes: HashSet<_> = call.hashes.iter().collect();
+            store.files.objects.release(call.session, |hash, _| hashes.contains(hash));
+            reply(call, (), channel)
         }
         Request::EndSession(call) => {
-            workspace.sessions.end(call.session);
-            workspace.files.holds.release_session(call.session);
+            store.files.objects.release_session(call.session);
             reply(call, (), channel)
         }
-        Request::ReleaseObjects(call) => {
-            let hashes: std::collections::HashSet<_> = call.hashes.iter().collect();
-            workspace.files.holds.release(call.session, |hash, _| hashes.contains(hash));
-            reply(call, (), channel)
-        }
-        Request::GetStats(call) => reply(call, workspace.stats()?, channel),
-        Request::MakeCheckpoint(call) => reply(call, workspace.checkpoint()?, channel),
-        Request::ReadFile(call) => on_file("read", &call.path, |path| {
-            workspace.read_file(path, call.range, Responder::to(call, channel))
+        Request::GetStats(call) => reply(call, endpoint.stats(), channel),
+        Request::MakeCheckpoint(call) => reply(call, store.checkpoint()?, channel),
+        Request::ReadFile(call) => on_path("read", &call.path, |path| {
+            let (info, excerpt) = files::read(store, path, call.range)?;
+            let (near, far) = excerpt.as_ref().map(|_| UnixStream::pair()).transpose()?.unzip();
+            reply(call, Opened { info, content: far.map(Fd::new) }, channel)?;
+            excerpt.zip(near).map_or(Ok(()), |(excerpt, near)| excerpt.send_to(near))
         }),
-        Request::ListDirectory(call) => on_file("list", &call.path, |path| {
-            workspace.list_directory(path, Responder::to(call, channel))
+        Request::ListDirectory(call) => on_path("list", &call.path, |path| {
+            let mut listed = files::list(store, path)?;
+            let items = Responder::to(call, channel).reply(&())?;
+            listed.try_for_each(|item| Ok(items.send(&item?)?))
         }),
-        Request::Write(call) => on_file("write", &call.path, |path| {
-            let info = workspace.write(path, call, &mut Responder::to(call, channel))?;
-            reply(call, info, channel)
+        Request::Write(call) => on_path("write", &call.path, |path| {
+            let mut responder = Responder::to(call, channel);
+            let info = files::write(store, path, call, || Ok(responder.input().map(drop)?))?;
+            Ok(responder.reply(&info).map(drop)?)
         }),
-        Request::Remove(call) => on_file("remove", &call.path, |path| {
-            reply(call, workspace.remove(path, call)?, channel)
+        Request::Remove(call) => on_path("remove", &call.path, |path| {
+            files::remove(store, path, call).and_then(|()| reply(call, (), channel))
         }),
-        Request::Watch(call) => workspace.watch(call.after, Responder::to(call, channel)),
+        Request::Watch(call) => watch(store, call, channel),
     }
 }
 
 fn reply<C: Call>(call: &C, reply: C::Reply, channel: &mut Channel) -> Result<()> {
-    Responder::to(call, channel).reply(&reply)?;
-    Ok(())
+    Ok(Responder::to(call, channel).reply(&reply).map(drop)?)
 }
 
-fn on_file(verb: &str, given: &str, work: impl FnOnce(&str) -> Result<()>) -> Result<()> {
-    let path = check_path(given)?;
-    let Err(error) = work(&path) else { return Ok(()) };
-    let (kind, cause) = match error.downcast_ref() {
-        Some(&Errno::NOENT) => (ErrorKind::NotFound, "no such file or directory"),
-        Some(&Errno::ACCESS | &Errno::PERM) => {
-            (ErrorKind::Denied, "the workspace user has no right to")
+/// Streams the paths that change, until the caller hangs up.
+fn watch(store: &Store, call: &Watch, channel: &mut Channel) -> Result<()> {
+    let follower = store.follow(call.after.map(Rev))?;
+    let next = || store.transact(|txn| follower.next(txn));
+    let items = Responder::to(call, channel).reply(&next()?)?;
+    let is_behind = || store.committed_rev() > follower.cursor();
+    loop {
+        let has_marks = store.files.changes.wait(Duration::from_secs(1), is_behind);
+        if has_hung_up(&items, if has_marks && !is_behind() { GATHER_MS } else { 0 })? {
+            return Ok(());
         }
-        Some(&Errno::XDEV | &Errno::BUSY) => (ErrorKind::Denied, "it is on another mount"),
-        Some(&Errno::NOTDIR | &Errno::LOOP) => (
-            ErrorKind::Conflict,
-            "a part of the path is not a directory (symlinks are not followed)",
-        ),
-        Some(&Errno::ISDIR) => (ErrorKind::Conflict, "it is a directory"),
-        Some(&Errno::EXIST) => (ErrorKind::Conflict, "it exists and is not a directory"),
-        Some(&Errno::NOTEMPTY) => (ErrorKind::Conflict, "the directory is not empty"),
-        Some(&Errno::INVAL | &Errno::NAMETOOLONG) => {
-            (ErrorKind::Invalid, "a name or symlink target is not allowed")
+        if has_marks || is_behind() || store.backend.needs_polling() {
+            let changes = next()?;
+            (!changes.paths.is_empty()).then(|| items.send(&changes)).transpose()?;
         }
-        _ => return Err(error).with_context(|| format!("cannot {verb} {path:?}")),
+    }
+}
+
+fn has_hung_up(items: &Items<'_, Watch>, wait_ms: i64) -> rustix::io::Result<bool> {
+    let mut caller = [PollFd::new(items, PollFlags::RDHUP)];
+    Ok(rustix::event::poll(&mut caller, Some(&time_from_ms(wait_ms)))? > 0)
+}
+
+fn to_wire(error: Error) -> wire::Error {
+    let (kind, message) = match error {
+        Error::Refused(refusal) => return refusal,
+        _ if error.is_disk_full() => {
+            (ErrorKind::NoSpace, format!("ENOSPC, no space left: {error}"))
+        }
+        _ => (ErrorKind::Failed, error.to_string()),
     };
-    Err(refusal(kind, format!("cannot {verb} {path:?}: {cause}"), Some(&path)))
-}
-
-fn to_wire(error: &anyhow::Error) -> Error {
-    error.downcast_ref().cloned().unwrap_or_else(|| match is_disk_full(error) {
-        true => Error {
-            kind: ErrorKind::NoSpace,
-            message: format!("ENOSPC, no space left: {error:#}"),
-            path: None,
-        },
-        false => Error { kind: ErrorKind::Failed, message: format!("{error:#}"), path: None },
-    })
+    wire::Error { kind, message, path: None }
 }

@@ -1,281 +1,212 @@
-//! A fetch: choosing the window, and streaming its entries.
+//! A fetch: choosing its window, and streaming the entries with their chunks held or sent.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::ControlFlow;
+use std::collections::HashSet;
+use std::sync::atomic::Ordering;
 
-use anyhow::Result;
-use ipc::Channel;
-use ipc::workspace::{
-    Change, Cursor, Delivered, Download, Entry, Fetch, FileKind, Hash, Object, Reply, Window,
-};
+use ipc::workspace::{Change, Cursor, Download, Entry, Fetch, FileKind, Hash, Object, Window};
+use store::chunks::{self, Read};
+use store::objects::Reason;
+use store::version::Version;
+use store::{Origin, Result, Rev, Row, RowId, Table, Txn, scan};
 
-use crate::chunks::read_content;
-use crate::holds::Reason;
-use crate::index::{Index, Row};
-use crate::path;
-use crate::version::Version;
-use crate::workspace::{Core, Workspace};
+use super::endpoint::{Endpoint, save_host};
+use super::rules::{Host, Offer, Offered, Span, Verdict};
+use super::wire::to_change;
 
 const ENTRIES_PER_BATCH: usize = 128;
 /// A batch ends early once its entries name this many chunks.
 const CHUNKS_PER_BATCH: usize = 4096;
 
 /// One entry of a window. Small, since a window may hold every path.
-#[derive(Clone, Copy)]
-pub struct Item {
-    row_id: i64,
-    pub rev: u64,
+struct Item {
+    row: RowId,
+    /// What the row was when the window was chosen.
+    row_rev: Rev,
     kind: Option<FileKind>,
-    /// A delete that precedes its file: the host would otherwise ignore a change of mode alone.
-    clears_the_way: bool,
+    rev: Rev,
+    what: Offered,
 }
 
-struct Selection {
+pub struct Fetching<'a> {
+    endpoint: &'a Endpoint,
+    fetch: &'a Fetch,
     items: Vec<Item>,
-    window: Window,
-    own_sessions: Vec<u64>,
+    pub window: Window,
 }
 
-impl Workspace {
-    pub fn fetch(&self, fetch: &Fetch, call: &mut Channel) -> Result<()> {
-        let selection = self.transact(|core| {
-            self.settle(core)?;
-            self.select(&mut core.index, fetch)
+impl<'a> Fetching<'a> {
+    pub fn begin(endpoint: &'a Endpoint, fetch: &'a Fetch) -> Result<Self> {
+        let (items, window) = endpoint.store.transact(|txn| {
+            scan::settle(txn)?;
+            let (mut host, found) = (endpoint.load_host(txn)?, txn.found());
+            for verdict in host.begin_fetch(&mut txn.index, fetch.session, &fetch.after, found)? {
+                match verdict {
+                    Verdict::Needless(copies) => txn.recovery.discard(&copies),
+                    Verdict::Conflict(copies) => txn.recovery.report(&copies),
+                }
+            }
+            let selected = select(endpoint, txn, &mut host, fetch)?;
+            save_host(txn, &host).map(|()| selected)
         })?;
-        self.files.holds.release(fetch.session, |_, reason| reason <= Reason::Asked);
-        call.send(&Reply::Ok(&selection.window))?;
-        if fetch.pack.is_some() {
-            self.stream_pack(fetch, &selection, call)?;
-        } else {
-            self.stream_entries(fetch, &selection, call)?;
-        }
-        call.send(&Reply::Ok(Download::End))?;
-        if let Ok(Delivered) = call.recv() {
-            self.sessions.note_delivered(fetch.session, selection.window.block_cursor.rev);
-        }
-        Ok(())
+        endpoint.delivered_rev.fetch_min(fetch.after.rev, Ordering::Relaxed);
+        endpoint.store.files.objects.release(fetch.session, |_, reason| reason <= Reason::Asked);
+        Ok(Self { endpoint, fetch, items, window })
     }
 
-    fn select(&self, index: &mut Index, fetch: &Fetch) -> Result<Selection> {
-        let current = Cursor::through(index.rev());
-        let target = fetch.through.clone().map_or(current.clone(), |through| through.min(current));
-        self.sessions.note_fetch(fetch.session, fetch.after.rev, target.rev, &mut index.ledger);
-        let own_sessions = index.ledger.host_sessions.clone();
-        let mut items = Vec::new();
-        let mut last = None;
-        let mut is_drained = true;
-        let (mut packed, mut packed_bytes) = (HashSet::new(), 0);
-        let mut links = LinksAbove::default();
-        index.visit_revs(fetch.after.rev, target.rev + 1, |row| {
-            let is_ignored =
-                row.path.split('/').any(|name| fetch.ignore.iter().any(|other| other == name));
-            if is_ignored
-                || own_sessions.contains(&row.origin)
-                || links.would_misdirect(index, &row)?
-            {
-                return Ok(ControlFlow::Continue(()));
-            }
-            let item = Item {
-                row_id: row.id,
-                rev: row.rev,
-                kind: row.version.kind(),
-                clears_the_way: false,
-            };
-            let held = row.history.held_at(fetch.after.rev);
-            let clearing = held
-                .filter(|held| {
-                    row.origin == 0 && held.summary.differs_only_in_mode(&row.version.summary())
-                })
-                .map(|_| Item { rev: row.rev - 1, clears_the_way: true, ..item });
-            for item in clearing.into_iter().chain([item]) {
-                let cursor =
-                    Cursor { rev: item.rev, path: Some(self.mount_point.to_wire(&row.path)) };
-                if cursor <= fetch.after || cursor > target {
-                    continue;
-                }
-                if let Some(limits) = fetch.pack {
-                    let content = row.version.content().filter(|_| !item.clears_the_way);
-                    let new_chunks = content
-                        .iter()
-                        .flat_map(|c| c.chunks())
-                        .filter(|chunk| packed.insert(chunk.hash));
-                    packed_bytes += new_chunks.map(|chunk| u64::from(chunk.size)).sum::<u64>();
-                    let is_full =
-                        items.len() as u64 >= limits.max_entries || packed_bytes > limits.max_bytes;
-                    if is_full && !items.is_empty() {
-                        is_drained = false;
-                        return Ok(ControlFlow::Break(()));
-                    }
-                }
-                items.push(item);
-                last = Some(cursor);
-            }
-            Ok(ControlFlow::Continue(()))
-        })?;
-        let block_cursor = last.filter(|_| !is_drained).unwrap_or_else(|| target.clone());
-        index.ledger.offered_rev = index.ledger.offered_rev.max(block_cursor.rev);
-        index.ledger.offered_to_host_rev = index.ledger.offered_to_host_rev.max(block_cursor.rev);
-        let applied_cursor = index.ledger.fetch_cursor.clone();
-        let entry_count = items.len() as u64;
-        let window =
-            Window { target, block_cursor, drained: is_drained, entry_count, applied_cursor };
-        Ok(Selection { items, window, own_sessions })
-    }
-
-    /// The item's row as it is now, unless the path has since become something else.
-    fn current_row(core: &Core, selection: &Selection, item: Item) -> Result<Option<Row>> {
-        let row = core.index.get_by_id(item.row_id)?;
-        Ok(row.filter(|row| {
-            row.version.kind() == item.kind && !selection.own_sessions.contains(&row.origin)
-        }))
-    }
-
-    fn entry_for(&self, fetch: &Fetch, item: Item, row: &Row) -> Entry {
-        let mut change = row.version.to_change(row.mtime_ms);
-        if item.clears_the_way || row.version.is_deleted() {
-            // The host may hold an older version than the one that was deleted.
-            let held = row.history.held_at(fetch.after.rev).and_then(|held| held.summary.digest());
-            if held.is_some() || item.clears_the_way {
-                change = Change::Delete { prior: held };
-            }
-        }
-        Entry { rev: item.rev, path: self.mount_point.to_wire(&row.path), change }
-    }
-
-    fn stream_entries(&self, fetch: &Fetch, selection: &Selection, call: &Channel) -> Result<()> {
-        let mut items = selection.items.iter().copied().peekable();
-        while items.peek().is_some() {
-            let entries = self.transact(|core| {
-                let (mut entries, mut chunks) = (Vec::new(), 0);
-                while entries.len() < ENTRIES_PER_BATCH
-                    && chunks < CHUNKS_PER_BATCH
-                    && let Some(item) = items.next()
-                {
-                    let Some(row) = Self::current_row(core, selection, item)? else { continue };
-                    if item.clears_the_way {
-                        entries.push(self.entry_for(fetch, item, &row));
-                    } else if let Some(row) = self.offer(core, fetch.session, item, row)? {
-                        chunks += row.version.content().map_or(0, |content| content.hashes.len());
-                        entries.push(self.entry_for(fetch, item, &row));
-                    }
-                }
-                Ok(entries)
-            })?;
-            call.send(&Reply::Ok(Download::Entries(entries)))?;
-        }
-        Ok(())
-    }
-
-    fn stream_pack(&self, fetch: &Fetch, selection: &Selection, call: &Channel) -> Result<()> {
-        let mut sent = HashSet::new();
-        for items in selection.items.chunks(ENTRIES_PER_BATCH) {
-            let (rows, root) = self.transact(|core| {
-                let rows = items.iter().map(|&item| Self::current_row(core, selection, item));
-                Ok((rows.collect::<Result<Vec<_>>>()?, core.index.get("")?))
-            })?;
-            let mut entries = Vec::new();
-            for (&item, row) in items.iter().zip(rows) {
-                let row = match row {
-                    Some(row) if !item.clears_the_way => {
-                        self.send_chunks(item, row, &mut sent, call)?
-                    }
-                    other => other,
+    pub fn stream(&self, mut send: impl FnMut(Download) -> Result<()>) -> Result<()> {
+        let (mut items, mut sent, mut changes) = (&self.items[..], HashSet::new(), 0);
+        let mut stream = || {
+            while !items.is_empty() {
+                let entries = match self.fetch.pack {
+                    Some(_) => self.pack_batch(&mut items, &mut sent, &mut send)?,
+                    None => self.endpoint.store.transact(|txn| self.hold_batch(txn, &mut items))?,
                 };
-                // The count has been told, so the root stands in for a path that has gone.
-                let stand_in = || {
-                    root.as_ref().map(|root| {
-                        self.entry_for(fetch, Item { clears_the_way: false, ..item }, root)
-                    })
-                };
-                entries.extend(row.map(|row| self.entry_for(fetch, item, &row)).or_else(stand_in));
+                let root = self.endpoint.mount_point.to_wire("");
+                changes += entries.iter().filter(|entry| entry.path != root).count();
+                send(Download::Entries(entries))?;
             }
-            call.send(&Reply::Ok(Download::Entries(entries)))?;
+            send(Download::End)
+        };
+        let streamed = stream();
+        if changes > 0 && (streamed.is_ok() || self.fetch.pack.is_none()) {
+            let (session, pack) = (self.fetch.session.0, self.fetch.pack.is_some());
+            tracing::info!(session, entries = changes, pack, "fetch served");
         }
-        Ok(())
+        streamed
     }
 
-    /// Sends what the file holds now, and returns a row that describes exactly that.
-    fn send_chunks(
+    pub fn note_delivered(&self) {
+        self.endpoint.delivered_rev.store(self.window.block_cursor.rev, Ordering::Relaxed);
+    }
+
+    fn hold_batch(&self, txn: &mut Txn, items: &mut &[Item]) -> Result<Vec<Entry>> {
+        let (mut entries, mut chunks) = (Vec::new(), 0);
+        while entries.len() < ENTRIES_PER_BATCH
+            && chunks < CHUNKS_PER_BATCH
+            && let Some(item) = items.split_off_first()
+        {
+            let Some(row) = txn.index.get_by_id(item.row)? else { continue };
+            let read = read(item, &row, |row| chunks::hold_file(txn, self.fetch.session, row))?;
+            chunks += row.version.content().map_or(0, |content| content.hashes.len());
+            entries.extend(match is_as_chosen(item, &row, &read) {
+                true => Some(self.entry(item, &row)),
+                false => self.substitute(txn, item, row, read)?,
+            });
+        }
+        Ok(entries)
+    }
+
+    /// Sends the chunks of the entries that it returns.
+    fn pack_batch(
         &self,
-        item: Item,
-        row: Row,
+        items: &mut &[Item],
         sent: &mut HashSet<Hash>,
-        call: &Channel,
-    ) -> Result<Option<Row>> {
-        let mut read = None;
-        if row.version.content().is_some_and(|content| content.size > 0) {
-            let Some((file, stat)) = self.open_for_sync(&row.path)? else {
-                return self.transact(|core| self.note_skipped(core, item, row)).map(|()| None);
-            };
-            let content = read_content(&file, &stat, None, |_, hash, bytes| {
-                if sent.insert(hash) {
-                    let object = Object { hash, bytes: bytes.to_vec().into() };
-                    call.send(&Reply::Ok(Download::Object(object)))?;
-                }
-                Ok(())
-            })?;
-            read =
-                Some((content, stat)).filter(|(content, _)| row.version.content() != Some(content));
-        }
-        if read.is_none() && row.rev == item.rev {
-            return Ok(Some(row));
-        }
-        self.transact(|core| Self::note_sent(core, item, row, read)).map(Some)
-    }
-
-    pub fn read_entry(&self, path: &str) -> Result<Option<Entry>> {
-        let row = self.transact(|core| self.settle(core).and_then(|()| core.index.get(path)))?;
-        Ok(row.filter(|row| row.rev > 0).map(|row| Entry {
-            rev: row.rev,
-            path: self.mount_point.to_wire(path),
-            change: row.version.to_change(row.mtime_ms),
-        }))
-    }
-}
-
-/// The host follows symlinks when it deletes, so a delete below one would hit another file.
-#[derive(Default)]
-struct LinksAbove(HashMap<String, Link>);
-
-#[derive(Clone, Copy)]
-enum Link {
-    None,
-    /// The host has it from this rev on.
-    Since(u64),
-    /// The host may still have one, although the path holds something else by now.
-    Former,
-}
-
-impl LinksAbove {
-    fn would_misdirect(&mut self, index: &Index, row: &Row) -> Result<bool> {
-        if !row.version.is_deleted() {
-            return Ok(false);
-        }
-        for above in path::prefixes(path::split(&row.path).0) {
-            if !self.0.contains_key(above) {
-                let link = match index.get(above)? {
-                    Some(Row {
-                        version: Version::Symlink { .. }, origin: 0, rev, history, ..
-                    }) if !history.has_symlink() => Link::Since(rev),
-                    Some(Row { version: Version::Symlink { .. }, origin: 1.., .. }) => {
-                        Link::Since(0)
-                    }
-                    Some(other) if other.history.has_symlink() => Link::Former,
-                    _ => Link::None,
+        send: &mut impl FnMut(Download) -> Result<()>,
+    ) -> Result<Vec<Entry>> {
+        let (store, mut entries) = (&self.endpoint.store, Vec::new());
+        let batch = items.split_off(..items.len().min(ENTRIES_PER_BATCH)).unwrap_or_default();
+        let rows: Vec<_> = store
+            .transact(|txn| batch.iter().map(|item| txn.index.get_by_id(item.row)).collect())?;
+        let mut send_chunk = |hash, bytes: &[u8]| {
+            if !sent.insert(hash) {
+                return Ok(());
+            }
+            self.endpoint.fetched_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            send(Download::Object(Object { hash, bytes: bytes.to_vec().into() }))
+        };
+        for (item, row) in batch.iter().zip(rows) {
+            let mut entry = None;
+            if let Some(row) = row {
+                let read =
+                    read(item, &row, |row| chunks::read_file(&store.files, row, &mut send_chunk))?;
+                entry = match is_as_chosen(item, &row, &read) {
+                    true => Some(self.entry(item, &row)),
+                    false => store.transact(|txn| self.substitute(txn, item, row, read))?,
                 };
-                self.0.insert(above.to_owned(), link);
             }
-            match self.0[above] {
-                Link::Since(rev) if rev < row.rev => return Ok(true),
-                // A path that the host was told of had its directory sent first.
-                Link::Former
-                    if row.history.known.iter().all(|known| known.summary.digest().is_none()) =>
-                {
-                    return Ok(true);
-                }
-                _ => {}
+            if entry.is_none() {
+                // The count has been told, so the root stands in for a path that has gone.
+                let root = store.transact(|txn| txn.index.get(""))?;
+                entry =
+                    root.map(|root| self.entry(&Item { what: Offered::Version, ..*item }, &root));
             }
+            entries.extend(entry);
         }
-        Ok(false)
+        Ok(entries)
     }
+
+    /// A file that has changed since the window was chosen is sent as it is now.
+    fn substitute(
+        &self,
+        txn: &mut Txn,
+        item: &Item,
+        mut row: Row,
+        read: Read,
+    ) -> Result<Option<Entry>> {
+        let is_sent = !matches!(read, Read::Nothing);
+        if let Read::Changed(content, stat) = read {
+            (row.version, row.mtime_ms) =
+                (Version::File { mode: stat.mode, content }, stat.mtime_ms());
+        }
+        if let Some(stored) = txn.index.get_by_id(item.row)? {
+            let sent = is_sent.then(|| (row.version.summary(), row.mtime_ms));
+            Host::note_substitute(&mut txn.index, stored, item.rev, sent)?;
+        }
+        Ok(is_sent.then(|| self.entry(item, &row)))
+    }
+
+    fn entry(&self, item: &Item, row: &Row) -> Entry {
+        let change = match item.what {
+            Offered::Delete { prior } => Change::Delete { prior },
+            Offered::Version => to_change(&row.version, row.mtime_ms, None),
+        };
+        Entry { rev: item.rev.0, path: self.endpoint.mount_point.to_wire(&row.path), change }
+    }
+}
+
+/// What can be sent for the item, now that its row is `row`.
+fn read(item: &Item, row: &Row, read_file: impl FnOnce(&Row) -> Result<Read>) -> Result<Read> {
+    match item.what {
+        _ if row.origin == Origin::Host => Ok(Read::Nothing),
+        Offered::Delete { .. } => Ok(Read::Same),
+        Offered::Version if row.version.kind() == item.kind => read_file(row),
+        Offered::Version => Ok(Read::Nothing),
+    }
+}
+
+fn is_as_chosen(item: &Item, row: &Row, read: &Read) -> bool {
+    matches!(read, Read::Same) && (row.rev == item.row_rev || item.what != Offered::Version)
+}
+
+fn select(
+    endpoint: &Endpoint,
+    txn: &mut Txn,
+    host: &mut Host,
+    fetch: &Fetch,
+) -> Result<(Vec<Item>, Window)> {
+    let current = Cursor::through(txn.index.rev().0);
+    let target = fetch.through.clone().map_or(current.clone(), |through| through.min(current));
+    let (mut items, mut packed, mut packed_bytes, mut drained) =
+        (Vec::new(), HashSet::new(), 0, true);
+    let take = |Offer { cursor, row, what }: &Offer<'_>| {
+        let is_ignored = |name: &str| fetch.ignore.iter().any(|other| other == name);
+        let Some(id) = row.id.filter(|_| !row.path.split('/').any(is_ignored)) else { return true };
+        if let Some(limits) = fetch.pack {
+            let content = row.version.content().filter(|_| *what == Offered::Version);
+            let new = content.iter().flat_map(|it| it.chunks()).filter(|it| packed.insert(it.hash));
+            packed_bytes += new.map(|chunk| u64::from(chunk.size)).sum::<u64>();
+            let is_full =
+                items.len() as u64 >= limits.max_entries || packed_bytes > limits.max_bytes;
+            drained = items.is_empty() || !is_full;
+        }
+        let (row_rev, kind, rev) = (row.rev, row.version.kind(), Rev(cursor.rev));
+        items.extend(drained.then_some(Item { row: id, row_rev, kind, rev, what: *what }));
+        drained
+    };
+    let to_wire = |path: &str| endpoint.mount_point.to_wire(path);
+    let is_pack = fetch.pack.is_some();
+    let span = Span { after: &fetch.after, through: &target, to_wire: &to_wire, is_pack };
+    let block_cursor = host.select(&mut txn.index, &span, take)?;
+    let (entry_count, applied_cursor) = (items.len() as u64, endpoint.applied(host));
+    Ok((items, Window { target, block_cursor, drained, entry_count, applied_cursor }))
 }

@@ -1,18 +1,9 @@
-//! Sync with the host: what it pushes, and what it fetches.
+//! Sync with the host: `rules` decides, and `fetch` and `push` carry that out on the store.
 
-mod apply;
-mod fetch;
-mod left_out;
-mod objects;
-mod offer;
-mod plan;
-mod push;
-#[cfg(test)]
-#[allow(unused)]
+mod endpoint;
+pub mod fetch;
+pub mod push;
 mod rules;
-mod sessions;
-mod settle;
-mod step;
+mod wire;
 
-pub use self::left_out::LeftOut;
-pub use self::sessions::Sessions;
+pub use self::endpoint::Endpoint;

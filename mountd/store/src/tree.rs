@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Uid};
 use rustix::io::{Errno, Result};
@@ -43,9 +44,23 @@ impl Stat {
         self.kind == FileType::RegularFile
     }
 
+    pub fn is_own(&self) -> bool {
+        static OWN: LazyLock<u32> = LazyLock::new(|| rustix::process::geteuid().as_raw());
+        self.uid == *OWN
+    }
+
     pub fn mtime_ms(&self) -> i64 {
         self.mtime.tv_sec.saturating_mul(1000).saturating_add(self.mtime.tv_nsec / 1_000_000)
     }
+}
+
+/// How many descriptors each of mountd's uses for them may take.
+pub fn descriptor_share() -> usize {
+    static SHARE: LazyLock<usize> = LazyLock::new(|| {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        (limit.unwrap_or(u64::MAX) / 5).min(65_536) as usize
+    });
+    *SHARE
 }
 
 pub fn now() -> Timespec {
@@ -110,20 +125,60 @@ impl Handle {
         Ok(self.adopt(fd))
     }
 
+    /// Makes a file that has no name, and had `name` for a moment.
+    pub fn create_unnamed(&self, name: &str) -> Result<Self> {
+        let file = self.create(name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, 0o600)?;
+        self.remove_child(name.as_bytes(), false).map(|()| file)
+    }
+
+    /// Like [`Self::open`], also where the user has closed its own files or directories to itself.
+    pub fn reach(&self, path: impl AsRef<[u8]>, flags: OFlags) -> Result<Self> {
+        match self.open(&path, flags) {
+            Err(Errno::ACCESS) => {}
+            other => return other,
+        }
+        let mut node = self.adopt(rustix::io::fcntl_dupfd_cloexec(self, 0)?);
+        for name in path.as_ref().split(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
+            node = node.insisting(|| node.open(name, OFlags::PATH))?;
+        }
+        match node.stat()? {
+            stat if flags.contains(OFlags::DIRECTORY) && !stat.is_dir() => Err(Errno::NOTDIR),
+            _ if flags.contains(OFlags::PATH) => Ok(node),
+            _ => node.reopen(flags),
+        }
+    }
+
     pub fn open_dir(&self, path: impl AsRef<[u8]>) -> Result<Self> {
-        self.open(path, OFlags::PATH | OFlags::DIRECTORY)
+        self.reach(path, OFlags::PATH | OFlags::DIRECTORY)
+    }
+
+    /// Goes back up to the directory that this one was opened from, unless it has been moved.
+    pub fn open_parent(&self, parent: Inode) -> Result<Self> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let dir = self.adopt(self.insisting(|| fs::openat(self, "..", flags, Mode::empty()))?);
+        if dir.stat()?.inode == parent { Ok(dir) } else { Err(Errno::NOTEMPTY) }
     }
 
     /// Opens a regular file for reading. Anything else at `path` counts as absent.
     pub fn open_file(&self, path: impl AsRef<[u8]>) -> Result<(Self, Stat)> {
         // NONBLOCK, because a FIFO may have taken the file's place.
-        let file = match self.open(&path, OFlags::RDONLY | OFlags::NONBLOCK) {
-            Err(Errno::ACCESS) => self.open(&path, OFlags::PATH)?.reopen(OFlags::RDONLY)?,
+        let file = match self.reach(&path, OFlags::RDONLY | OFlags::NONBLOCK) {
             Err(Errno::NXIO) => return Err(Errno::NOENT),
             other => other?,
         };
         let stat = file.stat()?;
         if stat.is_file() { Ok((file, stat)) } else { Err(Errno::NOENT) }
+    }
+
+    /// `None` if nothing has the name.
+    pub fn find_child(&self, name: impl AsRef<[u8]>) -> Result<Option<Stat>> {
+        present(self.insisting(|| self.stat_child(&name)))
+    }
+
+    /// Asks the kernel whether this process has `access` to `name`, or with an empty one to itself.
+    pub fn check_access(&self, name: &[u8], access: fs::Access) -> Result<()> {
+        let name = if name.is_empty() { b"." } else { name };
+        fs::accessat(self, name, access, AtFlags::EACCESS | AtFlags::SYMLINK_NOFOLLOW)
     }
 
     /// Opens the same file again, even if it has no name left.
@@ -134,7 +189,7 @@ impl Handle {
     }
 
     /// Runs `action`, and if this node's own mode is in its way, again with that mode lifted.
-    /// Only a daemon started without root needs this, and it then owns the files.
+    /// That works for the user's own nodes, on which a command may hold a descriptor all the same.
     pub fn insisting<T>(&self, mut action: impl FnMut() -> Result<T>) -> Result<T> {
         match action() {
             Err(Errno::ACCESS) => {}
@@ -190,10 +245,7 @@ impl Handle {
 
     /// The names in this directory, without `.` and `..`, in no order.
     pub fn list(&self) -> Result<Vec<Box<[u8]>>> {
-        let listing = match self.open("", OFlags::RDONLY | OFlags::DIRECTORY) {
-            Err(Errno::ACCESS) => self.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?,
-            other => other?,
-        };
+        let listing = self.reach("", OFlags::RDONLY | OFlags::DIRECTORY)?;
         let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
         let mut entries = fs::RawDir::new(&listing, &mut buffer);
         let mut names = Vec::new();

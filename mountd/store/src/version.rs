@@ -19,7 +19,25 @@ pub fn hash(bytes: &[u8]) -> Hash {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Content {
     pub size: u64,
+    #[serde(serialize_with = "to_hex", deserialize_with = "from_hex")]
     pub hashes: Vec<Hash>,
+}
+
+pub(crate) fn join_hashes(hashes: &[Hash]) -> Vec<u8> {
+    hashes.iter().flat_map(|hash| hash.0).collect()
+}
+
+pub(crate) fn split_hashes(bytes: &[u8]) -> Vec<Hash> {
+    bytes.as_chunks().0.iter().map(|hash| Hash(*hash)).collect()
+}
+
+fn to_hex<S: serde::Serializer>(hashes: &[Hash], out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(&hex::encode(join_hashes(hashes)))
+}
+
+fn from_hex<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Vec<Hash>, D::Error> {
+    let bytes = hex::decode(String::deserialize(from)?).map_err(serde::de::Error::custom)?;
+    Ok(split_hashes(&bytes))
 }
 
 impl Content {

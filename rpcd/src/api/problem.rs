@@ -128,6 +128,7 @@ impl From<workspace::Error> for Problem {
             Conflict => Code::Conflict,
             PreconditionFailed => Code::PreconditionFailed,
             Busy => Code::Busy,
+            Gone => Code::CursorGone,
             UnknownHash | MissingChunk | Failed => Code::Internal,
         };
         Self::new(code, error)

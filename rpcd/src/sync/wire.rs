@@ -157,6 +157,7 @@ impl From<workspace::Error> for Error {
             ErrorKind::MissingChunk
             | ErrorKind::Conflict
             | ErrorKind::PreconditionFailed
+            | ErrorKind::Gone
             | ErrorKind::Failed => None,
         };
         Self { code, path: error.path, ..Self::new(error.message) }
