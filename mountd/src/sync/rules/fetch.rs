@@ -70,9 +70,7 @@ impl Host {
         let end = if is_drained { span.through.clone() } else { last };
         rows.note_seen(Rev(end.rev).max(self.fetched.through));
         (self.offered, self.selected) = (self.offered.max(Rev(end.rev)), selected);
-        if !span.is_pack {
-            self.connection.offered = Rev(end.rev);
-        }
+        (self.connection.offered, self.connection.is_pack) = (Rev(end.rev), span.is_pack);
         Ok(end)
     }
 
@@ -132,8 +130,9 @@ impl<T: Table, F: FnMut(Offer<'_>) -> bool> Selection<'_, T, F> {
         let mut has_changed = row.past.drain(..row.past.len() - known).count() > 0;
         let what = self.what(&row);
         let clearing = self.clearing_prior(&row);
-        let first_rev = if clearing.is_some() { row.rev.just_before() } else { row.rev };
-        let is_needed = what != Offered::Delete { prior: None };
+        let first_rev = row.rev.just_before();
+        let is_live = |past: &Past| past.summary != Summary::Deleted;
+        let is_needed = !row.version.is_deleted() || row.past.iter().any(is_live);
         for dir in path::ancestors(&row.path).filter(|_| is_needed) {
             match self.above(dir)? {
                 Above::Dir => continue,
@@ -192,13 +191,12 @@ impl<T: Table, F: FnMut(Offer<'_>) -> bool> Selection<'_, T, F> {
         Cursor { rev: rev.0, path: Some((self.span.to_wire)(path)) }
     }
 
-    /// A delete has no `prior` when the host can hold nothing there.
+    /// A delete that follows another has no `prior`, so it spares whatever the host has made since.
     fn what(&self, row: &Row) -> Offered {
         if !row.version.is_deleted() {
             return Offered::Version;
         }
-        let prior = self.likeliest(row, |summary| *summary != Summary::Deleted);
-        Offered::Delete { prior }
+        Offered::Delete { prior: self.likeliest(row, |_| true) }
     }
 
     /// The host ignores a file whose bytes it has, so a change of mode alone needs a delete first.

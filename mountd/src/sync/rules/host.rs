@@ -1,5 +1,7 @@
 //! What is known of the host, and how its cursors add to that.
 
+use std::collections::BTreeSet;
+
 use ipc::workspace::{Cursor, SessionId};
 use serde::{Deserialize, Serialize};
 use store::{Origin, Past, Result, Rev, Row, Table};
@@ -34,6 +36,8 @@ pub struct Host {
     pub(super) offered: Rev,
     /// The table's rev when the latest window was chosen.
     pub(super) selected: Rev,
+    /// The end of that window, if a push has followed it on its connection. It was probably read.
+    pub(super) taken: Rev,
     pub(super) fetched: Proof,
     /// Echoes of this much come no later than the next whole push.
     pub(super) due: Proof,
@@ -43,6 +47,8 @@ pub struct Host {
     pub(super) reader: Reader,
 
     pub(super) connection: Connection,
+    /// Directories that the host deleted, and that still held something with a row.
+    pub(super) remnants: BTreeSet<String>,
     /// Copies of versions that the host may have fetched before it replaced them.
     pub(super) doubts: Vec<(String, Rev)>,
 }
@@ -76,8 +82,11 @@ pub(super) struct Connection {
     pub session: Option<SessionId>,
     /// The table's rev when it began.
     pub since: Rev,
-    /// The end of the latest window of entries that it was given.
+    /// The end of the latest window that it was given.
     pub offered: Rev,
+    /// The host may have asked for that one only to count its entries.
+    #[serde(default)]
+    pub is_pack: bool,
 }
 
 /// What a fetch has shown about a directory of copies in doubt.
@@ -106,12 +115,16 @@ impl Host {
 
     pub fn note_start(&mut self) {
         self.has_pushed = false;
+        if self.is_awaited {
+            self.ask_for_refill();
+        }
     }
 
     /// Call before anything else that touches `rows`.
     pub fn catch_up(&mut self, rows: &mut impl Table, tag: &str, ignore: &[String]) -> Result<()> {
         if self.tag != tag || self.ignore != ignore {
             if self.tag != tag && *self != Self::default() {
+                self.connection = Connection::default();
                 self.doubt(rows)?;
             }
             (self.tag, self.ignore) = (tag.to_owned(), ignore.to_vec());
@@ -145,6 +158,7 @@ impl Host {
         })?;
         (self.is_awaited, self.has_pushed) = (true, false);
         self.forget_fetches();
+        self.offered = self.connection.offered;
         if self.reader == Reader::ThisHost {
             self.reader = Reader::EarlierHost;
         }
@@ -153,13 +167,13 @@ impl Host {
 
     fn forget_fetches(&mut self) {
         (self.offered, self.fetched, self.due, self.answered) = Default::default();
-        self.has_pushed_since_fetch = false;
+        (self.taken, self.has_pushed_since_fetch) = Default::default();
     }
 
     pub(super) fn connect(&mut self, session: SessionId, rows: &impl Table) {
         if self.connection.session != Some(session) {
             self.connection =
-                Connection { session: Some(session), since: rows.rev(), offered: Rev::START };
+                Connection { session: Some(session), since: rows.rev(), ..Connection::default() };
         }
     }
 
@@ -173,10 +187,9 @@ impl Host {
     ) -> Result<Vec<Verdict>> {
         let is_reconnected = self.connection.session != Some(session);
         self.connect(session, rows);
+        self.taken = Rev::START;
         let is_foreign = Rev(after.rev) > rows.seen_rev();
-        let through =
-            if after.path.is_some() { Rev(after.rev).just_before() } else { Rev(after.rev) };
-        let through = through.min(rows.rev());
+        let through = Rev(after.rev).min(rows.rev());
         if after.rev == 0 && self.reader != Reader::Nobody {
             self.meet_empty_reader(rows)?;
         } else if is_reconnected && !Rule::OneHost.holds() {
@@ -184,6 +197,9 @@ impl Host {
             self.meet_empty_reader(rows)?;
         } else if is_foreign && Rule::Stale.holds() {
             self.withhold(rows, through, found)?;
+        }
+        if self.applied.path.is_none() {
+            self.review_remnants(rows)?;
         }
         // One that is ahead of the table is about to start from nothing, and is the same host.
         let holds_cursor = after.rev > 0 && Rev(after.rev) <= rows.rev();
@@ -203,6 +219,20 @@ impl Host {
         Ok(self.doubts.drain(..).map(judge).collect())
     }
 
+    /// One that commands have emptied is theirs now. Nothing in it would lead to its being offered.
+    fn review_remnants(&mut self, rows: &mut impl Table) -> Result<()> {
+        for dir in std::mem::take(&mut self.remnants).into_iter().rev() {
+            if let Some(mut row) = rows.get(&dir)?.filter(|row| row.origin == Origin::Remnant) {
+                if rows.live_below(&dir)?.is_empty() {
+                    rows.renew(&mut row)?;
+                } else {
+                    self.remnants.insert(dir);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Another host: it holds nothing from here, and is offered all that it has not pushed.
     fn meet_empty_reader(&mut self, rows: &mut impl Table) -> Result<()> {
         let own_after = match self.reader {
@@ -218,6 +248,9 @@ impl Host {
             }
             if before == (row.origin, row.past.len()) { Ok(()) } else { rows.save(row) }
         })?;
+        if self.reader == Reader::ThisHost || self.is_awaited {
+            (self.highest, self.floor) = Default::default();
+        }
         self.is_awaited = false;
         self.forget_fetches();
         Ok(())

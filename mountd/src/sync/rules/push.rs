@@ -1,5 +1,6 @@
 //! Which entries of a push change the tree, and what is kept of the versions that they displace.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use ipc::workspace::{Cursor, Hash, SessionId};
@@ -44,6 +45,8 @@ struct Planner<'a, T> {
     shared_dirs: HashSet<String>,
     /// Directories that the host would have named, had it deleted them.
     inhabited: BTreeSet<String>,
+    /// Becomes [`Host::remnants`].
+    remnants: BTreeSet<String>,
     steps: Vec<Step>,
     doubted: Option<Rev>,
 }
@@ -63,11 +66,15 @@ impl Host {
         if let Sender::Host(session, given) = sender {
             cursor = Some(given);
             self.connect(session, rows);
-            drop_aliases(&mut entries);
-            if self.is_another(rows, given, &entries)? {
+            if entries.is_empty() || !self.connection.is_pack {
+                self.taken = self.taken.max(self.connection.offered);
+            }
+            let twins = twins(&entries);
+            if self.is_another(rows, given, &entries, &twins)? {
                 self.doubt(rows)?;
                 (self.highest, self.floor) = Default::default();
             }
+            self.drop_aliases(rows, &mut entries, &twins)?;
         }
         // Deletes commute, and a directory's is judged by what those of its contents have left.
         for run in entries.chunk_by_mut(|a, b| a.version.is_deleted() && b.version.is_deleted()) {
@@ -75,28 +82,49 @@ impl Host {
         }
         let (deletes, others): (Vec<&Pushed>, _) =
             entries.iter().partition(|entry| entry.version.is_deleted());
-        let revs: HashSet<_> = deletes.iter().map(|entry| entry.cursor.rev).collect();
+        let mut revs: HashSet<_> = deletes.iter().map(|entry| entry.cursor.rev).collect();
+        // A file or symlink shares its rev only when it was moved, so the last block may have begun a move.
+        revs.extend(self.highest.path.as_ref().map(|_| self.highest.rev));
         let moved = others.iter().filter(|entry| revs.contains(&entry.cursor.rev));
         let moved = moved.map(|entry| (entry.version.summary(), entry.mtime_ms)).collect();
         let (planned, shared_dirs, inhabited, steps, doubted) = Default::default();
+        let remnants = self.remnants.clone();
         #[rustfmt::skip]
         let mut planner = Planner {
-            host: self, rows, cursor, found, moved, planned, shared_dirs, inhabited, steps, doubted,
-        };
+            host: self, rows, cursor, found, moved, planned, shared_dirs, inhabited, remnants, steps, doubted,
+};
         for entry in entries {
             planner.plan(entry, revs.contains(&entry.cursor.rev))?;
         }
+        if cursor.is_some_and(|cursor| cursor.path.is_none()) {
+            planner.finish_deletes()?;
+        }
         planner.repeat_refused_deletes()?;
-        Ok((planner.steps, planner.doubted))
+        let Planner { steps, doubted, remnants, .. } = planner;
+        self.remnants = remnants;
+        Ok((steps, doubted))
     }
 
     /// A host goes on from its cursor, or repeats itself. Another does neither.
-    fn is_another(&self, rows: &impl Table, cursor: &Cursor, entries: &[&Pushed]) -> Result<bool> {
+    fn is_another(
+        &self,
+        rows: &impl Table,
+        cursor: &Cursor,
+        entries: &[&Pushed],
+        twins: &HashSet<&str>,
+    ) -> Result<bool> {
         if cursor.path.is_none() && *cursor < self.floor {
             return Ok(true);
         }
         for entry in entries.iter().filter(|entry| entry.cursor <= self.highest) {
-            if entry.version.is_dir() || entry.version.is_deleted() {
+            if entry.path.is_empty() && entry.version.is_dir() {
+                // Each host makes the workspace's directory at a time of its own.
+                if rows.get("")?.is_some_and(|row| row.mtime_ms != entry.mtime_ms) {
+                    return Ok(true);
+                }
+            }
+            if entry.version.is_dir() || entry.version.is_deleted() || twins.contains(&*entry.path)
+            {
                 continue;
             }
             let is_known = rows.get(&entry.path)?.map_or(self.is_refilling, |row| {
@@ -110,24 +138,46 @@ impl Host {
         }
         Ok(false)
     }
+
+    /// Where a deleted path now leads through a symlink to a node, the host sends that node under both
+    /// paths. Applying the second would put a directory in the symlink's place.
+
+    fn drop_aliases(
+        &self,
+        rows: &impl Table,
+        entries: &mut Vec<&Pushed>,
+        twins: &HashSet<&str>,
+    ) -> Result<()> {
+        if twins.is_empty() {
+            return Ok(());
+        }
+        let is_symlink = |version: &Version| matches!(version, Version::Symlink { .. });
+        let mut links: HashMap<_, _> =
+            entries.iter().map(|it| (&*it.path, is_symlink(&it.version))).collect();
+        for dir in twins.iter().flat_map(|twin| path::ancestors(twin)) {
+            if let Entry::Vacant(link) = links.entry(dir) {
+                let row = rows.get(dir)?.filter(|row| self.has(row) || self.was_offered(row));
+                link.insert(row.is_some_and(|row| is_symlink(&row.version)));
+            }
+        }
+        // A resumed push may leave out the symlink.
+        let is_old = |entry: &Pushed| entry.cursor <= self.highest && !self.is_refilling;
+        entries.retain(|it| {
+            !twins.contains(&*it.path)
+                || !(is_old(it) || path::ancestors(&it.path).any(|dir| links[dir]))
+        });
+        Ok(())
+    }
 }
 
-/// Where a deleted path now leads through a symlink to a node, the host sends that node under both
-/// paths. Applying the second would put a directory in the symlink's place.
-fn drop_aliases(entries: &mut Vec<&Pushed>) {
-    let is_symlink = |entry: &&&Pushed| matches!(entry.version, Version::Symlink { .. });
-    let links: HashSet<_> = entries.iter().filter(is_symlink).map(|entry| &*entry.path).collect();
-    let is_suspect = |entry: &Pushed| {
-        !entry.version.is_deleted() && path::ancestors(&entry.path).any(|dir| links.contains(dir))
-    };
-    if !links.is_empty() && entries.iter().any(|entry| is_suspect(entry)) {
-        let mut names = HashMap::<_, usize>::new();
-        for entry in entries.iter() {
-            *names.entry((entry.cursor.rev, entry.mtime_ms, &entry.version)).or_default() += 1;
-        }
-        entries
-            .retain(|it| !is_suspect(it) || names[&(it.cursor.rev, it.mtime_ms, &it.version)] == 1);
-    }
+/// The paths whose entries differ from another only in the path.
+fn twins<'a>(entries: &[&'a Pushed]) -> HashSet<&'a str> {
+    let mut first = HashMap::new();
+    let live = entries.iter().filter(|entry| !entry.version.is_deleted());
+    let pairs = live.filter_map(|it| {
+        Some([first.insert((it.cursor.rev, it.mtime_ms, &it.version), &*it.path)?, &*it.path])
+    });
+    pairs.flatten().collect()
 }
 
 impl<T: Table> Planner<'_, T> {
@@ -174,7 +224,10 @@ impl<T: Table> Planner<'_, T> {
         if self.is_repeat(entry) {
             return row.past.iter().any(|past| past.summary.equals_but_for_mode(&pushed));
         }
-        let is_same = |past: &Past| (past.summary, past.mtime_ms) == (pushed, entry.mtime_ms);
+        // What it has pushed comes again only as a repeat, or because it was moved back.
+        let is_same = |past: &Past| {
+            past.origin != Origin::Host && (past.summary, past.mtime_ms) == (pushed, entry.mtime_ms)
+        };
         !is_moved && self.host.may_know(row).iter().any(is_same)
     }
 
@@ -189,31 +242,14 @@ impl<T: Table> Planner<'_, T> {
     }
 
     fn delete(&mut self, entry: &Pushed, row: Option<Row>) -> Result<()> {
-        if self.holds_dir(&entry.path, row.as_ref()) {
-            let is_whole = self.cursor.is_none_or(|cursor| cursor.path.is_none());
-            for (path, row) in self.below(&entry.path)? {
-                match row {
-                    Some(row)
-                        if self.cursor.is_some()
-                            && !self.host.has(&row)
-                            && Rule::Delete.holds() =>
-                    {
-                        // In a later block, its own delete may show that the host had it.
-                        if is_whole && row.origin != Origin::Remnant {
-                            self.note_held(row, Summary::Deleted, 0)?;
-                        }
-                    }
-                    row => self.displace(path, Version::Deleted, 0, row.as_ref()),
-                }
-            }
-        }
+        let is_emptied = !self.holds_dir(&entry.path, row.as_ref()) || self.empty(&entry.path)?;
         match row {
             _ if entry.path.is_empty() => {}
             None if self.planned.get(&entry.path).is_none_or(Option::is_none) => {}
             Some(row) if self.cursor.is_some() => match self.keep_if_deleted(entry, &row) {
                 Some(keep) => {
-                    self.add_step(row.path.clone(), Version::Deleted, 0, keep, row.rev);
-                    self.delete_remnants_above(&row.path)?;
+                    self.remnants.extend((!is_emptied).then(|| row.path.clone()));
+                    self.add_step(row.path, Version::Deleted, 0, keep, row.rev);
                 }
                 None => self.note_held(row, Summary::Deleted, 0)?,
             },
@@ -222,10 +258,48 @@ impl<T: Table> Planner<'_, T> {
         Ok(())
     }
 
+    /// Removes what the host surely had below `dir`, and says whether that was all. Of the rest, it
+    /// will fetch what it never had, and send deletes for what it had.
+    fn empty(&mut self, dir: &str) -> Result<bool> {
+        let mut is_emptied = true;
+        for (path, row) in self.below(dir)? {
+            if row.as_ref().is_some_and(|row| !self.may_remove(row)) {
+                is_emptied = false;
+                continue;
+            }
+            self.remnants
+                .extend((!is_emptied && self.holds_dir(&path, row.as_ref())).then(|| path.clone()));
+            self.displace(path, Version::Deleted, 0, row.as_ref());
+        }
+        Ok(is_emptied)
+    }
+
+    /// Tries again to delete the directories that earlier blocks could not.
+    fn finish_deletes(&mut self) -> Result<()> {
+        for dir in self.host.remnants.iter().rev() {
+            let row = self.unplanned_row(dir)?.filter(|row| row.origin == Origin::Remnant);
+            if let Some(row) = row
+                && !self.shared_dirs.contains(dir)
+                && self.empty(dir)?
+            {
+                self.remnants.remove(dir);
+                self.add_step(row.path, Version::Deleted, 0, Keep::Nothing, row.rev);
+            }
+        }
+        Ok(())
+    }
+
+    fn may_remove(&self, row: &Row) -> bool {
+        self.cursor.is_none()
+            || self.host.has(row)
+            || row.origin == Origin::Remnant
+            || !Rule::Delete.holds()
+    }
+
     /// `None` unless the version that the host deleted is the row's.
     fn keep_if_deleted(&self, entry: &Pushed, row: &Row) -> Option<Keep> {
         let host = self.host;
-        if host.has(row) || row.origin == Origin::Remnant || !Rule::Delete.holds() {
+        if self.may_remove(row) {
             return Some(Keep::Nothing);
         }
         let (summary, known) = (row.version.summary(), host.may_know(row));
@@ -248,26 +322,13 @@ impl<T: Table> Planner<'_, T> {
         } else if is_named && may_have_had {
             Some(Keep::Nothing)
         } else {
-            // It had no other version from here, or its pull ended on this very connection.
-            let is_likely = known.iter().all(|past| past.summary == Summary::Deleted)
-                || row.rev <= host.connection.offered;
-            (entry.prior.is_none() && host.was_offered(row) && is_likely).then_some(Keep::InDoubt)
-        }
-    }
-
-    /// They were deleted in an earlier block, and may be empty now.
-    fn delete_remnants_above(&mut self, mut path: &str) -> Result<()> {
-        loop {
-            path = path::split(path).0;
-            if self.shared_dirs.contains(path) {
-                return Ok(());
-            }
-            match self.rows.get(path)? {
-                Some(row) if row.origin == Origin::Remnant && !path.is_empty() => {
-                    self.add_step(row.path, Version::Deleted, 0, Keep::Nothing, row.rev);
-                }
-                _ => return Ok(()),
-            }
+            // It may have edited or moved the version first. If it had no other to move, it had this.
+            let is_only =
+                entry.prior.is_none() && known.iter().all(|past| past.summary == Summary::Deleted);
+            let is_older = entry.prior.is_some()
+                && known.iter().any(|past| past.summary.digest() == entry.prior);
+            let is_likely = is_only || (row.rev <= host.taken && !is_older);
+            (host.was_offered(row) && is_likely).then_some(Keep::InDoubt)
         }
     }
 
@@ -327,6 +388,7 @@ impl<T: Table> Planner<'_, T> {
                 && self.host.was_offered(&row)
                 && row.rev > self.host.answered.through
             {
+                row.origin = Origin::Unknown;
                 self.rows.renew(&mut row)?;
             }
         }
@@ -342,8 +404,11 @@ impl<T: Table> Planner<'_, T> {
         let made = self.planned.range(path::below(dir)).filter(|(_, state)| state.is_some());
         let mut below: Vec<_> = made.map(|(path, _)| (path.clone(), None)).collect();
         for path in self.rows.live_below(dir)? {
-            if let Some(row) = self.unplanned_row(&path)? {
-                below.push((path, Some(row)));
+            let row = self.unplanned_row(&path)?;
+            if row.is_some()
+                || (self.remnants.contains(&path) && self.planned.get(&path) == Some(&None))
+            {
+                below.push((path, row));
             }
         }
         below.sort_unstable_by(|a, b| b.0.cmp(&a.0));
