@@ -1,6 +1,7 @@
 //! What can go wrong, sorted by what a caller does about it.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use ipc::workspace::ErrorKind;
 use rusqlite::ErrorCode;
@@ -20,10 +21,10 @@ pub enum Error {
     #[error("the index is damaged ({0})")]
     Damaged(String),
     #[error(
-        "the index has format {found}, and this computerd reads up to format {known}: \
+        "the index {path:?} has format {found}, and this computerd reads up to format {known}: \
          run a newer computerd, or delete the index to have it rebuilt"
     )]
-    NewerFormat { found: i64, known: i64 },
+    NewerFormat { path: PathBuf, found: i64, known: i64 },
     /// It reaches the caller as it is.
     #[error("{0}")]
     Refused(#[from] ipc::workspace::Error),

@@ -65,7 +65,7 @@ impl Index {
         db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF")?;
         let found: i64 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
         if found > FORMAT {
-            return Err(Error::NewerFormat { found, known: FORMAT });
+            return Err(Error::NewerFormat { path: path.into(), found, known: FORMAT });
         }
         if found == 0 {
             db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
