@@ -14,7 +14,7 @@ use crate::path::{self, MAX_PATH_BYTES};
 use crate::staging::HIDDEN_NAME;
 use crate::stamp::Stamp;
 use crate::table::{Origin, Row, RowId, Table, Update};
-use crate::tree::{Handle, Inode, Stat, is_absent, now};
+use crate::tree::{Handle, Inode, Stat, is_absent, nanoseconds, now};
 use crate::txn::Txn;
 use crate::version::{Content, MAX_FILE_BYTES, Version};
 
@@ -290,9 +290,12 @@ impl Scan<'_> {
         if was_dir.is_some() && !stat.is_dir() {
             left_out.forget_below(path);
         }
-        if stat.is_file()
-            && row.as_ref().is_none_or(|row| row.version.content() != version.content())
-        {
+        // A build that gives the same bytes again, or touches a file, leaves only a new time.
+        let is_written = |row: &Row| {
+            row.version.content() != version.content()
+                || row.stamp.is_some_and(|it| it.mtime_ns != nanoseconds(stat.mtime))
+        };
+        if stat.is_file() && row.as_ref().is_none_or(is_written) {
             let written_ms = stat.mtime_ms().min(self.started.tv_sec * 1000 + 1000);
             index.ledger.written_ms = index.ledger.written_ms.max(written_ms);
         }
