@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use ipc::config::MountdConfig;
 use ipc::workspace::{Cursor, Entry, ErrorKind, Hash, Object, SessionId, Stats, Watermarks};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use store::chunks::Finder;
 use store::objects::Reason;
@@ -22,13 +23,15 @@ pub struct Endpoint {
     is_starting: AtomicBool,
     /// The end of the last window that a host read in full. Only the stats go by it.
     pub(super) delivered_rev: AtomicU64,
+    /// The end of the last window that was logged, and who got it.
+    pub(super) last_served: Mutex<Option<(SessionId, Cursor)>>,
     pub(super) pushed_bytes: AtomicU64,
     pub(super) fetched_bytes: AtomicU64,
 }
 
 impl Endpoint {
     pub fn new(store: Arc<Store>, config: &MountdConfig) -> Self {
-        let (delivered_rev, pushed_bytes, fetched_bytes) = Default::default();
+        let (delivered_rev, last_served, pushed_bytes, fetched_bytes) = Default::default();
         Self {
             store,
             mount_point: MountPoint::new(&config.mount_point),
@@ -36,6 +39,7 @@ impl Endpoint {
             ignore: config.ignore.clone(),
             is_starting: config.first_start.into(),
             delivered_rev,
+            last_served,
             pushed_bytes,
             fetched_bytes,
         }

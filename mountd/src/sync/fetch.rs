@@ -69,8 +69,11 @@ impl<'a> Fetching<'a> {
         };
         let streamed = stream();
         if changes > 0 && (streamed.is_ok() || self.fetch.pack.is_none()) {
-            let (session, pack) = (self.fetch.session.0, self.fetch.pack.is_some());
-            tracing::info!(session, entries = changes, pack, "fetch served");
+            // Before a pull the host asks for the same window as a pack, to see its size.
+            let served = Some((self.fetch.session, self.window.block_cursor.clone()));
+            if std::mem::replace(&mut *self.endpoint.last_served.lock(), served.clone()) != served {
+                tracing::info!(session = self.fetch.session.0, entries = changes, "fetch served");
+            }
         }
         streamed
     }
