@@ -1,7 +1,8 @@
 // A sandbox that a release with index format 1 left behind opens whole. See fixtures/format-1/make.js.
 
 import assert from "node:assert/strict";
-import { readFileSync, statSync } from "node:fs";
+import { lstatSync, readFileSync } from "node:fs";
+import { join } from "node:path";
 import { DatabaseSync } from "node:sqlite";
 import { describe, test } from "node:test";
 import { archive, daemonAtMnt, interruptedPush, PLACES } from "./fixtures/format-1/sandbox.js";
@@ -16,9 +17,9 @@ const UNFETCHED = {
   "fetched/echoed": "new",
   "fetched/edited": "new",
   "fetched/removed": DELETED,
-  "fetched/removed-unseen": DELETED,
   "pushed/edited": "new",
   "pushed/removed": "new",
+  "removed-unseen": DELETED,
 };
 
 function withIndex(daemon, action) {
@@ -32,18 +33,23 @@ function withIndex(daemon, action) {
 
 const formatOf = (daemon) => withIndex(daemon, (index) => index.prepare("PRAGMA user_version").get().user_version);
 
-/** Unpacking makes another directory. This tells the index that it is the one which it describes. */
-function adoptRoot(daemon) {
-  const { ino, birthtimeNs } = statSync(`${daemon.dir}/workspace`, { bigint: true });
+/** Unpacking gives new inodes. With these in the index, the daemon finds the very files that it left. */
+function adoptInodes(daemon) {
+  const stat = (path) => lstatSync(join(daemon.dir, "workspace", path), { bigint: true, throwIfNoEntry: false });
+  const { ino, birthtimeNs } = stat("");
   const identity = `${ino}:${birthtimeNs / 10n ** 9n}.${birthtimeNs % 10n ** 9n}`;
   const edited = "CAST(json_set(CAST(value AS TEXT), '$.tree', ?) AS BLOB)";
-  withIndex(daemon, (index) => index.prepare(`UPDATE state SET value = ${edited} WHERE key = 'ledger'`).run(identity));
+  withIndex(daemon, (index) => {
+    index.prepare(`UPDATE state SET value = ${edited} WHERE key = 'ledger'`).run(identity);
+    for (const { id, dir, name } of index.prepare("SELECT id, dir, name FROM entries WHERE inode != 0").all())
+      index.prepare("UPDATE entries SET inode = ? WHERE id = ?").run(stat(join(dir, name))?.ino ?? 0, id);
+  });
 }
 
 async function upgrade(t, backend, end, place) {
   const daemon = daemonAtMnt(t, place, backend);
   await sh(`tar --numeric-owner --warning=no-timestamp -xpf ${quote(archive(`${end}-${place}`))}`, { cwd: daemon.dir });
-  if (end === "half-applied") adoptRoot(daemon);
+  if (end === "half-applied") adoptInodes(daemon);
   const host = JSON.parse(readFileSync(`${daemon.dir}/host.json`, "utf8"));
   const remote = Object.assign(await attach(await daemon.start()), { rev: host.rev, cursor: host.cursor });
   const command = async (source) => succeeded(source, await remote.client.exec(`set -e; ${source}`));
@@ -89,6 +95,7 @@ eachBackend((backend) => {
         const { daemon, remote, command } = await upgrade(t, backend, "stopped", place);
         await remote.push(remote.file("pushed/kept", "1"), remote.delete("fetched/kept"), remote.file("added", "2"));
         assert.equal(await command("cat pushed/kept added; ls fetched"), "12echoed\nedited\nlarge\nlink\n");
+        await remote.fetch();
         assert.deepEqual(recovered(daemon), ["added: new", "conflict: command"]);
       });
 

@@ -24,7 +24,8 @@ const REMOVALS = {
   },
   async "a pushed file replaces it"({ daemon, remote }) {
     await remote.push(remote.file("deep", "flat"));
-    assert.equal(await daemon.sh("ls -A; cat deep"), "deep\nflat");
+    // No host has the file at the bottom, and it is too deep for recovery/.
+    assert.equal(await daemon.sh("cat deep; find displaced-*-deep -type f -printf ' %f'"), "flat bottom");
   },
 };
 
