@@ -140,6 +140,7 @@ describe("a disk in trouble", () => {
       assert.deepEqual([(await ended("earlier")).exit.code, await output("earlier")], [4, "no space\n"]);
 
       const { pid } = await begin({ id: "server", argv: ["sleep", "600"] });
+      await daemon.killWorker("execd");
       assert.equal((await send("POST", "", { id: "server", argv: ["true"] })).status, 409);
       await times(7, async () => {
         for (let n = 0; n < 12; n++) await (await ok("POST", "?follow=output", { argv: ["true"] })).text();

@@ -52,12 +52,12 @@ impl Pool {
     pub fn new(config: ExecdConfig, control: Channel) -> io::Result<Self> {
         let (reports, roster) = roster::pair()?;
         Ok(Self {
+            shelf: Shelf::new(config.shelf.clone())?,
             config,
             control,
             child_exits: sys::child_exits()?,
             reports,
             roster,
-            shelf: Shelf::new()?,
             keepers: HashSet::new(),
             spares: HashSet::new(),
             witness: None,

@@ -118,6 +118,8 @@ pub struct ExecdConfig {
     /// For job logs and keepers' sockets: mode 0700, owned by execd's real uid. The supervisor
     /// empties it when the daemon starts, and not when execd does.
     pub jobs_dir: PathBuf,
+    /// A [`packet_pair`](crate::link::packet_pair) whose queue keeps jobs while the disk is full.
+    pub shelf: (Fd, Fd),
     /// The read end of a pipe whose write end only the supervisor holds, and closes as the first
     /// step of stopping. Keepers then end their jobs, see `stop_grace`. `None` lets jobs live on.
     pub lifeline: Option<Fd>,

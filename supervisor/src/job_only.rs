@@ -17,7 +17,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::crew::Plan;
 use crate::job_socket::{JobSettings, Place, Tenancy, open_own};
-use crate::log::LogSettings;
+use crate::log::{Levels, LogSettings};
 use crate::spec::Spec;
 use crate::users::Users;
 
@@ -55,7 +55,9 @@ pub fn run() -> ExitCode {
     let detached = rustix::process::setsid().map_err(Into::into);
     // A caller may be waiting for one of its pipes to close.
     let detached = detached.and_then(|_| ipc::worker::close_inherited_descriptors());
-    let logging = LogSettings::default();
+    // Nothing rotates this log, so it gets no lines for each job.
+    let log_level = Levels::parse("info,execd=warn").expect("these are levels");
+    let logging = LogSettings { log_level, ..Default::default() };
     let code = crate::daemon::run(&logging, None, || {
         detached?;
         rustix::thread::set_name(c"computerd")?;
@@ -88,6 +90,7 @@ fn plan(place: &Place, socket: JobSocketConfig, logging: &LogSettings) -> anyhow
         default_timeout: None,
         retention: socket.retention,
         jobs_dir,
+        shelf: ipc::link::packet_pair()?,
         lifeline: None,
         open_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
         default_limits: Default::default(),

@@ -110,6 +110,7 @@ pub fn prepare(
         default_timeout: settings.exec_timeout_ms.filter(|time| !time.is_zero()),
         retention: settings.exec_retention_ms,
         jobs_dir,
+        shelf: ipc::link::packet_pair()?,
         cgroup,
         default_limits: settings.limits.limits(),
         lifeline: Some(Fd::new(lifeline_end)),

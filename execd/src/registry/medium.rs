@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
 use ipc::link::Dialer;
@@ -112,11 +112,11 @@ impl Shelf {
     /// Well within what the queue holds.
     pub const MAX_RECORDS: usize = 64;
 
-    pub fn new() -> io::Result<Self> {
-        let (back, front) = UnixStream::pair()?;
-        back.set_nonblocking(true)?;
-        front.set_nonblocking(true)?;
-        Ok(Self { back: Channel::new(back), front: Channel::new(front).into() })
+    pub fn new((back, front): (Fd, Fd)) -> io::Result<Self> {
+        let (back, front) = (Channel::new(back.into_owned()?), Channel::new(front.into_owned()?));
+        back.socket().set_nonblocking(true)?;
+        front.socket().set_nonblocking(true)?;
+        Ok(Self { back, front: front.into() })
     }
 
     fn edit<T>(&self, change: impl FnOnce(&mut Vec<Shelved>) -> T) -> io::Result<T> {
