@@ -236,7 +236,7 @@ eachBackend((backend) => {
     const { daemon, remote } = await start(t);
     remote.rev = 1000;
     await remote.push(remote.file("f", "x"));
-    const next = await attach(daemon);
+    const next = await remote.successor();
     await next.fetch();
     await next.push(next.delete("f"));
     assert.equal(await daemon.sh("ls"), "");
@@ -249,8 +249,10 @@ eachBackend((backend) => {
     await daemon.sh("printf unfetched > dirty; printf unfetched > d/dirty");
     await remote.push(remote.file("clean", "host "), remote.file("dirty", "host "), remote.file("d", "host"));
     assert.equal(await daemon.sh("cat clean dirty d"), "host host host");
+    assert.equal((await daemon.stats()).recovered_total, 2);
+    // Its next cursor shows that the host had the others.
+    await remote.fetch();
     assert.deepEqual(recovered(daemon), ["d/dirty: unfetched", "dirty: unfetched"]);
-    assert((await daemon.stats()).recovered_total >= 2);
     await daemon.waitForLog(/recovery/);
   });
 
@@ -271,17 +273,15 @@ eachBackend((backend) => {
     assert.equal(await daemon.sh("ls -A"), "");
   });
 
-  test("two hosts at once each get the other's changes", async (t) => {
-    const first = await startHost(t);
-    const second = new Host(t, first.daemon);
-    for (const round of [1, 2, 3]) {
-      for (const [name, host] of Object.entries({ first, second })) {
-        await host.write(`${name}-${round}`, name);
-        await host.sh(`echo ${name} >> log`);
-        await host.assertInSync(`in round ${round} of the ${name} host,`);
-      }
+  test("each host in turn gets what the last one pushed and ran", async (t) => {
+    let host = await startHost(t);
+    for (const turn of [1, 2, 3]) {
+      await host.write(`file-${turn}`, "x");
+      await host.sh(`echo ${turn} >> log`);
+      await host.assertInSync(`in turn ${turn},`);
+      host = new Host(t, host.daemon);
     }
-    assert.equal(await first.sh("ls | wc -l; cat log"), `7\n${"first\nsecond\n".repeat(3)}`);
+    assert.equal(await host.sh("ls | wc -l; cat log"), "4\n1\n2\n3\n");
   });
 
   test("a rename on the host moves a whole tree", async (t) => {

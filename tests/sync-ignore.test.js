@@ -86,7 +86,7 @@ eachBackend((backend) => {
   test("pushes leave ignored paths alone", async (t) => {
     const { daemon, remote } = await start(t, "**/node_modules");
     await daemon.sh("mkdir -p app/node_modules; printf local > app/node_modules/f; touch app/synced");
-    await remote.fetch();
+    await remote.catchUp();
     await remote.push(remote.file("app/node_modules/f", "host"), remote.file("node_modules/g", "host"));
     await remote.push(remote.delete("app/node_modules"), remote.delete("app"));
     assert.equal(await daemon.sh("find . -type f; cat app/node_modules/f"), "./app/node_modules/f\nlocal");

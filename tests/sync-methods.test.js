@@ -15,7 +15,7 @@ const byPath = (a, b) => (a.path < b.path ? -1 : 1);
 eachBackend(
   (backend) => {
     const start = (t) => startWithRemote(t, { backend });
-    const seenByNewHost = async (daemon) => (await attach(daemon)).changes();
+    const seenByNewHost = async (remote) => (await remote.successor()).changes();
 
     test("a new daemon has applied nothing and offers no files", async (t) => {
       const { remote } = await start(t);
@@ -31,7 +31,7 @@ eachBackend(
     });
 
     test("every kind of entry reaches another host as it was pushed", async (t) => {
-      const { daemon, remote } = await start(t);
+      const { remote } = await start(t);
       const entries = [
         remote.file("empty", ""),
         remote.file("exact", randomBytes(CHUNK_BYTES), 0o600),
@@ -41,7 +41,7 @@ eachBackend(
         remote.symlink("link", "../nowhere"),
       ];
       await remote.push(...entries);
-      const fetched = await (await attach(daemon)).fetch();
+      const fetched = await (await remote.successor()).fetch();
       assert.deepEqual(fetched.sort(byPath).map(withoutRev), entries.sort(byPath).map(withoutRev));
     });
 
@@ -90,12 +90,12 @@ eachBackend(
     });
 
     test("chunks already in the tree need not be sent again", async (t) => {
-      const { daemon, remote } = await start(t);
+      const { remote } = await start(t);
       await remote.push(remote.file("old", "moved"));
       const entries = [remote.delete("old"), remote.file("new", "moved"), remote.file("twin", "moved")];
       assert.equal(await remote.upload(entries), 0);
       await remote.commit(entries);
-      assert.partialDeepStrictEqual(await seenByNewHost(daemon), { new: "moved", twin: "moved" });
+      assert.partialDeepStrictEqual(await seenByNewHost(remote), { new: "moved", twin: "moved" });
     });
 
     test("readEntry gives the live entry, the last delete, or null", async (t) => {
@@ -123,7 +123,7 @@ eachBackend(
         remote.delete("brief"),
         remote.file(`${daemon.mount}/./x/..//tidy`, "normalised"),
       );
-      const live = Object.entries(await seenByNewHost(daemon)).filter(([, text]) => text !== DELETED);
+      const live = Object.entries(await seenByNewHost(remote)).filter(([, text]) => text !== DELETED);
       assert.deepEqual(Object.fromEntries(live), {
         "was-file": DIR,
         "was-file/f": "below",
@@ -155,7 +155,7 @@ eachBackend(
       await remote.push(remote.delete(daemon.bin));
       assert.deepEqual([...outside, `${daemon.dir}/up`].filter(existsSync), []);
       assert(existsSync(daemon.bin));
-      assert.deepEqual(await seenByNewHost(daemon), {});
+      assert.deepEqual(await seenByNewHost(remote), {});
     });
 
     test("a delete of the mount or an ancestor only empties it", async (t) => {
@@ -166,12 +166,12 @@ eachBackend(
         assert.equal((await remote.sync.readEntry(daemon.path("d/f"))).kind, "delete");
       }
       await remote.push(remote.file("again", "x"));
-      assert.equal((await seenByNewHost(daemon)).again, "x");
+      assert.equal((await seenByNewHost(remote)).again, "x");
       assert(existsSync(daemon.bin));
     });
 
     test("a push with a missing or wrong-sized chunk, or a broken stream, changes nothing", async (t) => {
-      const { daemon, remote } = await start(t);
+      const { remote } = await start(t);
       const [good, absent] = [remote.file("good", "sent"), remote.file("bad", "never sent")];
       const resized = { ...good, path: absent.path, size: 3, chunks: [{ ...good.chunks[0], size: 3 }] };
       for (const bad of [absent, resized]) {
@@ -187,7 +187,7 @@ eachBackend(
       );
       await assert.rejects(async () => remote.sync.push({ senderRev: 9, changes }));
       assert.deepEqual((await remote.sync.watermarks()).fetchCursor, START);
-      assert.deepEqual(await seenByNewHost(daemon), {});
+      assert.deepEqual(await seenByNewHost(remote), {});
     });
 
     test("bad entries are refused with their path, and nothing changes", async (t) => {
@@ -216,7 +216,7 @@ eachBackend(
           return true;
         });
       }
-      assert.deepEqual(await seenByNewHost(daemon), {});
+      assert.deepEqual(await seenByNewHost(remote), {});
     });
   },
   ["fuse", "shim", "none"],

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { test } from "node:test";
-import { attach, DIR, hashesIn, startWithRemote } from "./support/remote.ts";
+import { DIR, hashesIn, startWithRemote } from "./support/remote.ts";
 import { CHUNK_BYTES, compress, packRecords, readPack, record, START, slices, streamOf, TAG } from "./support/wire.ts";
 import { eachBackend } from "./support/workspaces.ts";
 
@@ -118,7 +118,7 @@ eachBackend((backend) => {
       assert.equal(await daemon.sh("cat l"), `${pieceBytes}`);
     }
     assert.deepEqual(await remote.changes(), {});
-    assert.deepEqual(await (await attach(daemon)).changes(), { d: DIR, "d/big": big, n: "7", l: "-> n" });
+    assert.deepEqual(await (await remote.successor()).changes(), { d: DIR, "d/big": big, n: "7", l: "-> n" });
   });
 
   test("a damaged pack changes nothing", async (t) => {

@@ -6,7 +6,7 @@ import { test } from "node:test";
 import { Host } from "./support/host.ts";
 import { needs, sh, startDaemon, until } from "./support/index.ts";
 import { setting } from "./support/random.ts";
-import { attach, hashesIn, startWithRemote } from "./support/remote.ts";
+import { hashesIn, startWithRemote } from "./support/remote.ts";
 import { heap, MIB, peakMemory, total } from "./support/usage.ts";
 import { hex, streamOf } from "./support/wire.ts";
 import { background, eachBackend, mountAt, python, stateFiles } from "./support/workspaces.ts";
@@ -133,7 +133,7 @@ eachBackend((backend) => {
       await until("space to return", () => daemon.sh("head -c 4M /dev/zero > probe; rm probe; echo room"));
       await remote.push(...batch);
       assert.equal(await daemon.sh("cat kept; wc -c < big"), `new${2 * MIB}\n`);
-      assert.partialDeepStrictEqual(await (await attach(daemon)).changes(), { early: "x", kept: "new" });
+      assert.partialDeepStrictEqual(await (await remote.successor()).changes(), { early: "x", kept: "new" });
       assert.equal((await daemon.info()).workers.mountd.restarts, 0);
     });
   }
@@ -144,7 +144,7 @@ eachBackend((backend) => {
     const fitting = [daemon.path("n".repeat(255)), daemon.path("é".repeat(127)), pathOf(4095)];
     await remote.push(...fitting.map((path) => remote.file(path, "x")));
     assert.equal(await daemon.sh(`cat ${fitting.join(" ")}`), "xxx");
-    const files = (await (await attach(daemon)).fetch()).filter(({ kind }) => kind === "file");
+    const files = (await (await remote.successor()).fetch()).filter(({ kind }) => kind === "file");
     assert.deepEqual(files.map(({ path }) => path).sort(), fitting.sort());
     for (const path of [
       daemon.path("n".repeat(256)),
@@ -154,6 +154,7 @@ eachBackend((backend) => {
       await assert.rejects(remote.push(remote.file(path, "x")), { code: "EINVAL", message: /255|4095/ });
     }
     await assert.rejects(remote.push(remote.symlink("l", "t".repeat(4096))), { code: "EINVAL" });
+    await remote.catchUp();
     await remote.push(remote.delete("deep"));
     assert.equal(await daemon.sh("ls | wc -l"), "2\n");
   });

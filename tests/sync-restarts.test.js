@@ -137,6 +137,8 @@ eachBackend((backend) => {
     await daemon.sh("printf new > 0");
     await daemon.start();
     await remote.reconnect();
+    assert.deepEqual(await remote.changes(), {}, "the host has history of its own, and has not pushed");
+    await remote.push(remote.dir("pushed"));
     assert.equal((await remote.changes())[0], "new");
   });
 

@@ -129,6 +129,18 @@ export class Remote {
     return this.inside(entries);
   }
 
+  /** Fetches until the daemon has seen its cursor past everything. */
+  async catchUp(): Promise<void> {
+    await this.fetch();
+    await this.fetch();
+  }
+
+  /** A brand-new host in this one's place. Only one that has shown a cursor can be told from it. */
+  async successor(): Promise<Remote> {
+    await this.catchUp();
+    return attach(this.daemon);
+  }
+
   inside(entries: Entry[]): Entry[] {
     return entries.filter(({ path }) => path.startsWith(`${this.daemon.mount}/`));
   }
