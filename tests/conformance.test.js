@@ -23,6 +23,13 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 /** The mount is nodev and makes no device nodes. link_count_max skips itself: libc knows no limit for FUSE. */
 const RULED_OUT = /::(block|char)$|^link::link_count_max$/;
 
+/** These give a file to another user, or expect it to be its creator's. */
+const NEED_ANOTHER_OWNER = [
+  "chmod::clear_isgid_bit",
+  ...["fifo", "regular", "socket"].map((kind) => `link::share_metadata::${kind}`),
+  ...["mkdir", "mkfifo", "mknod", "open"].map((call) => `${call}::uid_gid_eq_euid_egid`),
+];
+
 /** fsx never unmaps what it reads through a mapping, so one long run gets ever slower. */
 const FSX_BATCH = 5000;
 
@@ -41,31 +48,33 @@ posix_fadvise = 1
 copy_file_range = 1
 `;
 
-test(
-  "every pjdfstest case that passes on the disk passes on the mount",
-  needs("root", "fuse", "pjdfstest"),
-  async (t) => {
-    const daemon = await startDaemon(t, { backend: "fuse" });
-    // Some cases run as other users.
-    await daemon.sh("chmod 755 .");
-    writeFileSync(`${daemon.dir}/pjdfstest.toml`, PJDFSTEST_SETTINGS);
-    const resultsIn = async (dir) => {
-      const { stdout } = await run(["pjdfstest", "-c", `${daemon.dir}/pjdfstest.toml`, "-p", dir], { cwd: daemon.tmp });
-      return new Map([...stdout.matchAll(/^(\S+) +(ok$|FAILED\n.*)/gm)].map(([, name, result]) => [name, result]));
-    };
-    const [disk, mount] = await Promise.all([resultsIn(daemon.tmp), resultsIn(daemon.mount)]);
-    const passing = [...disk.keys()].filter((name) => disk.get(name) === "ok");
-    assert(passing.length > 300, `only ${passing.length} cases pass on the disk`);
-    const failing = passing.filter((name) => mount.get(name) !== "ok");
-    t.diagnostic(
-      `${passing.length} pass on the disk; of those, these fail on the mount: ${failing.join(" ") || "none"}`,
-    );
+test("the pjdfstest cases that pass on the disk pass on the mount", needs("root", "fuse", "pjdfstest"), async (t) => {
+  const [squashed, asRoot] = await Promise.all(
+    [undefined, "root"].map((EXEC_USER) => startDaemon(t, { backend: "fuse", env: { EXEC_USER } })),
+  );
+  // Some cases run as other users.
+  for (const daemon of [squashed, asRoot]) await daemon.sh("chmod 755 .");
+  const settings = `${asRoot.dir}/pjdfstest.toml`;
+  writeFileSync(settings, PJDFSTEST_SETTINGS);
+  const resultsIn = async (dir) => {
+    const { stdout } = await run(["pjdfstest", "-c", settings, "-p", dir], { cwd: asRoot.tmp });
+    return new Map([...stdout.matchAll(/^(\S+) +(ok$|FAILED\n.*)/gm)].map(([, name, result]) => [name, result]));
+  };
+  const [disk, ...mounts] = await Promise.all([asRoot.tmp, asRoot.mount, squashed.mount].map(resultsIn));
+  const expected = [...disk.keys()].filter((name) => disk.get(name) === "ok" && !RULED_OUT.test(name)).sort();
+  assert(expected.length > 280, `only ${expected.length} cases pass on the disk`);
+  const failing = (mount) => expected.filter((name) => mount.get(name) !== "ok");
+
+  await t.test("all of them with EXEC_USER=root", () => {
     assert.deepEqual(
-      failing.filter((name) => !RULED_OUT.test(name)).map((name) => `${name}: ${mount.get(name)}`),
+      failing(mounts[0]).map((name) => `${name}: ${mounts[0].get(name)}`),
       [],
     );
-  },
-);
+  });
+  await t.test("by default, all but those that need another owner", () => {
+    assert.deepEqual(failing(mounts[1]), NEED_ANOTHER_OWNER);
+  });
+});
 
 test("fsx runs clean while a host pulls its file", needs("fuse", "fsx"), async (t) => {
   const daemon = await startDaemon(t, { backend: "fuse" });

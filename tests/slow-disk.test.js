@@ -5,9 +5,11 @@ import { spawn } from "node:child_process";
 import { readdirSync } from "node:fs";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { defer, killAtEnd, procFile } from "./support/cleanup.ts";
+import { defer, procFile } from "./support/cleanup.ts";
 import { needs, run, startDaemon, until } from "./support/index.ts";
 import { startWithRemote } from "./support/remote.ts";
+import { trace } from "./support/tracing.ts";
+import { MIB } from "./support/usage.ts";
 import { background, eachBackend, ownDisk } from "./support/workspaces.ts";
 
 const HEARTBEAT_MS = 2000;
@@ -52,14 +54,44 @@ describe("a mountd whose serving thread is stuck is replaced", needs("root", "fu
       const daemon = await startDaemon(t, { backend: "fuse", env });
       const mountd = await daemon.workerPid("mountd");
       const thread = readdirSync(`/proc/${mountd}/task`).findLast((id) => /^fuse/.test(procFile(+id, "comm")));
-      const tracer = spawn("strace", ["-o/dev/null", `-p${thread}`, `-einject=${call}:delay_enter=600s`]);
-      killAtEnd(t, tracer.pid);
-      await new Promise((attached) => tracer.stderr.once("data", attached));
+      const tracer = await trace(t, +thread, `-einject=${call}:delay_enter=600s`);
       const made = daemon.sh("mkdir a b; ls");
       await daemon.waitForLog(/mountd.* heartbeats/);
-      tracer.kill("SIGKILL");
+      await tracer.end();
       assert.equal(await made, "a\nb\n");
       await until("a new mountd", async () => (await daemon.workerPid("mountd")) !== mountd);
     });
+  }
+});
+
+describe("other commands go on during one slow operation", needs("root", "fuse", "strace"), () => {
+  const SIZE = 20 * MIB;
+  const OPERATIONS = {
+    "a large truncate": { call: "ftruncate", source: ": > big", size: 0 },
+    "a large fallocate": { call: "fallocate", source: `fallocate -l ${2 * SIZE} big`, size: 2 * SIZE },
+    "saving offered chunks from a write": { call: "pread64", source: "echo x 1<> big", size: SIZE, isOffered: true },
+  };
+  for (const [name, { call, source, size, isOffered }] of Object.entries(OPERATIONS)) {
+    for (const crashes of [false, true]) {
+      test(crashes ? `${name}, cut short by a crash` : name, async (t) => {
+        const { daemon, remote } = await startWithRemote(t, { backend: "fuse" });
+        await remote.fetch();
+        await daemon.sh(`head -c ${SIZE} /dev/urandom > big`);
+        const offered = isOffered ? (await remote.list()).entries : [];
+        const mountd = await daemon.workerPid("mountd");
+        const tracer = await trace(t, mountd, "-f", `-etrace=${call}`, `-einject=${call}:delay_enter=600s`);
+        const slow = await background(daemon, source);
+        await until("it to begin", () => tracer.output().includes(`${call}(`));
+        assert.equal(
+          await daemon.sh("mkdir d; echo other > d/f; cat d/f; ls", { timeoutMs: 20_000 }),
+          "other\nbig\nd\n",
+        );
+        if (crashes) process.kill(mountd, "SIGKILL");
+        await tracer.end();
+        await slow.finish();
+        if (!crashes) await remote.download(offered);
+        assert.partialDeepStrictEqual(await remote.fetch(), [{ path: daemon.path("big"), size }]);
+      });
+    }
   }
 });

@@ -44,7 +44,6 @@ eachBackend((backend) => {
   });
 
   test("a whole file is reported once, as after an editor's save", needs("inotifywait"), async (t) => {
-    if (backend === "shim") t.todo();
     const { daemon, remote } = await startWithRemote(t, { backend });
     await remote.push(remote.file("old", "old", 0o444));
     const watcher = await background(

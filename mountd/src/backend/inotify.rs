@@ -12,12 +12,17 @@ use ipc::Fd;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
+use rustix::fs::inotify::WatchFlags;
+use rustix::io::Errno;
 use store::marks::{Changes, Mark, Marks};
 use store::tree::{Handle, Inode, Name};
 use store::{Files, path};
 
 /// Events are left to gather this long, since waking for each would slow the command down.
 const GATHER: Duration = Duration::from_millis(10);
+
+/// Past this many changed names beneath a mount, everything that the kernel knows is checked.
+const MAX_TOUCHED: usize = 65_536;
 
 const RENAMED: EventMask = EventMask::MOVED_FROM.union(EventMask::MOVED_TO);
 const NAMING: EventMask = RENAMED.union(EventMask::CREATE).union(EventMask::DELETE);
@@ -73,20 +78,23 @@ impl Watcher {
     /// Call before reading the directory, so that nothing falls between the two.
     pub fn watch_dir(&self, dir: &Handle, inode: Inode, path: Option<&str>) {
         let events = NAMING | WRITING | EventMask::ATTRIB;
-        let mask = WatchMask::from_bits_retain(events.bits()) | WatchMask::EXCL_UNLINK;
+        let mask = WatchFlags::from_bits_retain(events.bits()) | WatchFlags::EXCL_UNLINK;
         let mut state = self.state.lock();
-        let mut added = state.inotify.watches().add(dir.magic_link(), mask);
-        if is_exhaustion(&added) && !std::mem::replace(&mut state.is_exhausted, true) {
+        // A watch takes the right to read.
+        let add = |state: &State| {
+            dir.insisting(|| rustix::fs::inotify::add_watch(&state.inotify, dir.magic_link(), mask))
+        };
+        let mut added = add(&state);
+        if added == Err(Errno::NOSPC) && !std::mem::replace(&mut state.is_exhausted, true) {
             self.files.changes.note(|marks| state.give_up_file_watches(marks));
-            added = state.inotify.watches().add(dir.magic_link(), mask);
+            added = add(&state);
             tracing::warn!(
                 "inotify watches are used up, so each fetch compares the directories without one; \
                  raise fs.inotify.max_user_watches"
             );
         }
         match (added, path) {
-            (Ok(descriptor), _) => {
-                let id = descriptor.get_watch_descriptor_id();
+            (Ok(id), _) => {
                 if path.is_some() || !state.watches.contains_key(&id) {
                     state.watches.insert(id, Watch::Dir { inode, path: path.map(Box::from) });
                 }
@@ -108,7 +116,7 @@ impl Watcher {
         if let Ok(descriptor) = &added {
             state.watches.insert(descriptor.get_watch_descriptor_id(), Watch::File { inode });
             state.file_watches_left -= 1;
-        } else if is_exhaustion(&added) {
+        } else if added.is_err_and(|error| error.kind() == io::ErrorKind::StorageFull) {
             // Without root, commands need watches from the same allowance.
             self.files.changes.note(|marks| state.give_up_file_watches(marks));
         }
@@ -186,8 +194,11 @@ impl State {
                 self.watches.remove(&watch);
             }
             Some(Watch::Dir { inode, path }) => {
-                if let Some(Some(touched)) = &mut self.touched {
-                    touched.insert((*inode, name.unwrap_or_default().into()));
+                if let Some(touched) = &mut self.touched {
+                    touched.take_if(|names| {
+                        names.insert((*inode, name.unwrap_or_default().into()));
+                        names.len() > MAX_TOUCHED
+                    });
                 }
                 if let (Some(dir), Some(name)) = (path, name) {
                     let mark = Mark {
@@ -211,8 +222,4 @@ impl State {
             }
         }
     }
-}
-
-fn is_exhaustion<T>(added: &io::Result<T>) -> bool {
-    added.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::StorageFull)
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ipc::ignore::Matcher;
+use rustix::fs::OFlags;
 
 use crate::error::{Context, Result};
 use crate::marks::Changes;
@@ -30,6 +31,9 @@ impl Files {
         })?;
         let state = std::fs::File::open(state_dir).context(|| format!("cannot open {state_dir:?}"));
         let state = Handle::root(state?.into())?;
+        let journal = state.create("lifted-modes", OFlags::RDWR | OFlags::CREATE, 0o600);
+        // On a full disk, serving matters more.
+        let _ = journal.map(|journal| tree.undo_and_record_lifts(journal));
         let staging = Staging::new(&state, &tree)?;
         let objects = Objects::new(state.open_dir("")?, staging.clone());
         Ok(Self { tree, ignore, changes: Changes::unknown(), objects, staging, state })
@@ -37,6 +41,11 @@ impl Files {
 
     pub fn is_ignored(&self, path: &str) -> bool {
         staging::is_hidden(path) || self.ignore.is_ignored(path)
+    }
+
+    /// Whether held chunks are in the way of a write.
+    pub fn must_save(&self, inode: Inode, bytes: &Range<u64>) -> bool {
+        !self.objects.in_the_way(inode, bytes).is_empty()
     }
 
     /// Call before changing `bytes` of a file. A chunk that is pinned later is not trusted.
@@ -54,13 +63,7 @@ pub struct Writing {
 }
 
 impl Writing {
-    /// Whether held chunks are in the way.
-    pub fn must_save(&self) -> bool {
-        let objects = &self.files.objects;
-        self.bytes.as_ref().is_some_and(|bytes| !objects.in_the_way(self.inode, bytes).is_empty())
-    }
-
-    /// Copies them, which may take seconds.
+    /// Copies the held chunks that are in the way, which may take seconds.
     pub fn save(&self) {
         self.bytes.iter().for_each(|bytes| self.files.objects.save(self.inode, bytes));
     }

@@ -16,6 +16,7 @@ mod hashing;
 mod identity;
 mod index;
 mod left_out;
+mod lifts;
 pub mod marks;
 pub mod objects;
 pub mod path;

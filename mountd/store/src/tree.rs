@@ -4,10 +4,12 @@ use std::ffi::OsStr;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Uid};
 use rustix::io::{Errno, Result};
+
+use crate::lifts::{Lifts, Record};
 
 /// Identifies a file within the tree. On an ordinary filesystem it is the inode number.
 pub type Inode = u64;
@@ -94,6 +96,7 @@ pub struct Handle {
     fd: OwnedFd,
     /// The device of the root that this was opened beneath.
     home: u64,
+    lifts: Arc<Lifts>,
 }
 
 impl AsFd for Handle {
@@ -104,12 +107,12 @@ impl AsFd for Handle {
 
 impl Handle {
     pub fn root(fd: OwnedFd) -> Result<Self> {
-        Ok(Self { home: fs::fstat(&fd)?.st_dev, fd })
+        Ok(Self { home: fs::fstat(&fd)?.st_dev, fd, lifts: Arc::default() })
     }
 
     /// Wraps a descriptor of the same tree.
     pub fn adopt(&self, fd: OwnedFd) -> Self {
-        Self { fd, home: self.home }
+        Self { fd, home: self.home, lifts: self.lifts.clone() }
     }
 
     /// Opens `path` beneath this directory, without following a symlink or crossing a mount.
@@ -195,14 +198,35 @@ impl Handle {
             Err(Errno::ACCESS) => {}
             other => return other,
         }
+        let lift = self.lifts.begin();
         let stat = self.stat()?;
-        let lifted = stat.mode | if stat.is_dir() { 0o700 } else { 0o600 };
-        if lifted == stat.mode || self.set_mode(lifted).is_err() {
+        let added = !stat.mode & if stat.is_dir() { 0o700 } else { 0o600 };
+        if added == 0 || !stat.is_own() {
             return Err(Errno::ACCESS);
         }
+        lift.record(&Record { added, inode: stat.inode, path: self.absolute_path() });
+        self.set_mode(stat.mode | added).or(Err(Errno::ACCESS))?;
         let result = action();
-        self.set_mode(stat.mode)?;
-        result
+        // A write may have cleared set-id bits meanwhile.
+        self.set_mode(self.stat().unwrap_or(stat).mode & !added).and(result)
+    }
+
+    /// For the root: takes back the lifts of a process that died, and records those to come.
+    pub(crate) fn undo_and_record_lifts(&self, journal: Self) {
+        let root = self.absolute_path();
+        self.lifts.keep_journal(journal.fd, |Record { added, inode, path }| {
+            let Some(path) = path.strip_prefix(&root[..]) else { return };
+            if let Ok(node) = self.reach(path.strip_prefix(b"/").unwrap_or(path), OFlags::PATH)
+                && let Some(stat) = node.stat().ok().filter(|stat| stat.inode == inode)
+            {
+                let _ = node.set_mode(stat.mode & !added);
+            }
+        });
+    }
+
+    /// Empty if it is too long.
+    fn absolute_path(&self) -> Vec<u8> {
+        fs::readlinkat(fs::CWD, self.magic_link(), Vec::new()).unwrap_or_default().into_bytes()
     }
 
     /// A path to this very node, for the calls that do not take an `O_PATH` descriptor.
@@ -218,6 +242,7 @@ impl Handle {
     pub fn stat_child(&self, name: impl AsRef<[u8]>) -> Result<Stat> {
         let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
         let mask = fs::StatxFlags::BASIC_STATS | fs::StatxFlags::BTIME;
+        let _unlifted = self.lifts.exclude();
         let raw = fs::statx(self, name.as_ref(), flags, mask)?;
         let time = |time: fs::StatxTimestamp| Timespec {
             tv_sec: time.tv_sec,
@@ -265,7 +290,7 @@ impl Handle {
     }
 
     pub fn set_mode(&self, mode: u32) -> Result<()> {
-        let mode = Mode::from_raw_mode(mode);
+        let (mode, _unlifted) = (Mode::from_raw_mode(mode), self.lifts.exclude());
         match fs::fchmod(self, mode) {
             Err(Errno::BADF) => fs::chmod(self.magic_link(), mode),
             other => other,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
-use rustix::fs::{self, FallocateFlags};
+use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{Errno, ReadWriteFlags, Result};
 use store::marks::Mark;
 use store::tree::Handle;
@@ -118,13 +118,18 @@ impl Filesystem {
     }
 
     pub fn is_slow(&mut self, id: NodeId, edit: &Edit<'_>) -> bool {
-        match edit {
+        let is_large = match edit {
             Edit::Truncate(size) => self.nodes.stat(id).is_ok_and(|old| {
                 old.size.saturating_sub(*size).min(old.blocks.saturating_mul(512)) > QUICK_BYTES
             }),
             Edit::Allocate(bytes, _) => bytes.end - bytes.start > QUICK_BYTES,
             Edit::Write { .. } | Edit::Copy { .. } => false,
-        }
+        };
+        is_large
+            || self
+                .nodes
+                .inode(id)
+                .is_ok_and(|inode| self.files.must_save(inode, &edit.changed_bytes()))
     }
 
     /// Makes the edit, with everything that sync needs around it. A slow one lets go of the lock;
@@ -136,7 +141,14 @@ impl Filesystem {
         clears_set_id: bool,
         is_slow: bool,
     ) -> Result<usize> {
-        let (file, inode) = (this.nodes.handle(id, Access::Write)?, this.nodes.inode(id)?);
+        let file = match this.nodes.handle(id, Access::Write) {
+            // Another user's, and not for this one to read.
+            Err(Errno::ACCESS) => {
+                this.nodes.handle(id, Access::Path)?.reopen(OFlags::WRONLY)?.into()
+            }
+            other => other?,
+        };
+        let inode = this.nodes.inode(id)?;
         // The disk does this itself for a writer without privilege.
         if clears_set_id && this.is_privileged && this.nodes.get(id)?.may_be_set_id {
             let mode = file.stat()?.mode;
@@ -147,7 +159,7 @@ impl Filesystem {
             }
             this.nodes.get(id)?.may_be_set_id = false;
         }
-        let was_current = this.is_cache_current(id, &file);
+        let was_current = !is_slow && this.is_cache_current(id, &file);
         let (files, parking) = (this.files.clone(), this.nodes.parking.clone());
         let apply = || {
             let mut writing = files.begin_write(inode, edit.changed_bytes());

@@ -75,6 +75,8 @@ pub fn creation(owner: Owner, mode: Mode, umask: Mode) -> Creation {
 }
 
 pub fn to_errno(errno: Errno) -> fuser::Errno {
+    // After ENOSYS the kernel would never ask again, and report every later `fsync` as done.
+    let errno = if errno == Errno::NOSYS { Errno::OPNOTSUPP } else { errno };
     fuser::Errno::from_i32(errno.raw_os_error())
 }
 
