@@ -84,7 +84,9 @@ fn repeat(
         }
         Action::ChangeMode => touch(some_time),
         Action::Unlink => fs::unlinkat(dir, name, AtFlags::empty()),
-        Action::RemoveDir => fs::unlinkat(dir, name, AtFlags::REMOVEDIR),
+        // If that fails, a look-up has the kernel let go of the directory.
+        Action::RemoveDir => fs::unlinkat(dir, name, AtFlags::REMOVEDIR)
+            .or_else(|_| fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).map(drop)),
     }
 }
 
