@@ -8,7 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Host } from "./support/host.ts";
 import { needs, outputOf, sh, startDaemon, until } from "./support/index.ts";
 import { DELETED, DIR, startWithRemote } from "./support/remote.ts";
-import { eachBackend, manyFiles, mountAt, python } from "./support/workspaces.ts";
+import { background, eachBackend, manyFiles, mountAt, python } from "./support/workspaces.ts";
 
 /** Runs shell source while mountd can read no events. */
 async function unobserved(daemon, source) {
@@ -84,6 +84,24 @@ test("a write through a hard link outside the tree is found", async (t) => {
     await daemon.sh(`printf ${text} 1<> "$TMPDIR/store"; printf ${text} 1<> "$TMPDIR/copy"`);
     assert.deepEqual(await remote.changes(), { "linked-in": text, "linked-out": text });
   }
+});
+
+test("writes that give no sign at all are found by a later fetch", needs("root"), async (t) => {
+  // Two files are one too many for the watches, so mountd gives up watching files.
+  const limit = 'echo 2 > /proc/sys/user/max_inotify_watches; exec unshare --map-user=65534 --map-group=65534 "$@"';
+  const wrapper = ["unshare", "-r", "sh", "-ec", limit, "sh"];
+  const seed = "printf 1 > linked; printf 1 > mapped";
+  const { daemon, remote } = await startWithRemote(t, { unprivileged: true, wrapper, seed });
+  await sleep(50);
+  await remote.fetch();
+  await daemon.sh('ln linked "$TMPDIR/twin"; printf 2 > "$TMPDIR/twin"; rm "$TMPDIR/twin"');
+  const store =
+    'import mmap, sys\nview = mmap.mmap((file := open("mapped", "r+b")).fileno(), 1); view[0] = 50\nprint("stored"); sys.stdin.read()';
+  const mapper = await background(daemon, python(store), { root: true });
+  await mapper.waitFor("stored");
+  const found = {};
+  await until("both", async () => Object.keys(Object.assign(found, await remote.changes())).length === 2);
+  assert.deepEqual(found, { linked: "2", mapped: "2" });
 });
 
 test("auto falls back to the shim when the mount fails, and says why", needs("root"), async (t) => {

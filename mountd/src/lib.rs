@@ -15,12 +15,12 @@ use ipc::config::MountdConfig;
 use ipc::control::{Order, Report};
 use ipc::ignore::Matcher;
 use store::tree::descriptor_share;
-use store::{Files, Options, Store};
+use store::{Files, Options, Patrol, Store};
 
 use crate::sync::Endpoint;
 use crate::vital::spawn_vital;
 
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Serves until the supervisor says stop. The process is already confined.
 pub fn run(config: MountdConfig, mut control: Channel) -> Result<()> {
@@ -70,9 +70,12 @@ fn start(config: &MountdConfig) -> Result<Arc<Store>> {
         if let Err(error) = endpoint.settle() {
             tracing::warn!("cannot compare the workspace with the index yet: {error}");
         }
+        let mut patrol = Patrol::default();
         loop {
-            std::thread::sleep(EXPIRY_INTERVAL);
+            std::thread::sleep(UPKEEP_INTERVAL);
             endpoint.store.files.objects.release_abandoned();
+            // The next call that needs the index reports what is wrong with it.
+            let _ = patrol.go_on(&endpoint.store, UPKEEP_INTERVAL / 100);
         }
     })?;
     Ok(store)

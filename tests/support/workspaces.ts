@@ -67,8 +67,8 @@ export const SETTINGS = Object.entries(FILESYSTEMS).flatMap(([filesystem, place]
 );
 
 /** Starts shell source in the workspace as its user, and leaves it running. */
-export async function background(daemon: Daemon, source: string) {
-  const [program, ...args] = await daemon.shellCommand(source);
+export async function background(daemon: Daemon, source: string, options?: { root: boolean }) {
+  const [program, ...args] = await daemon.shellCommand(source, options);
   const child = spawn(program, args);
   killAtEnd(daemon.owner, child.pid as number);
   const lines: string[] = [];

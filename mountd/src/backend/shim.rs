@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ipc::link::Dialer;
@@ -20,11 +21,13 @@ pub struct Shim {
     witness: Dialer,
     /// The files that commands had mapped at the last look.
     mapped_files: Mutex<Vec<String>>,
+    /// Someone has asked for changes since the last patrol began.
+    was_asked: AtomicBool,
 }
 
 impl Shim {
     pub fn new(files: Arc<Files>, watcher: Arc<Watcher>, witness: Dialer) -> Self {
-        Self { files, watcher, witness, mapped_files: Mutex::default() }
+        Self { files, watcher, witness, mapped_files: Mutex::default(), was_asked: false.into() }
     }
 }
 
@@ -45,8 +48,14 @@ impl Backend for Shim {
         self.watcher.catch_up()
     }
 
+    /// For new links to files without a watch, and mappings that the witness cannot see.
+    fn wants_patrol(&self) -> bool {
+        self.was_asked.swap(false, Ordering::Relaxed)
+    }
+
     /// A store through a mapping raises no event, and need not move the file's times.
     fn mark_suspects(&self) {
+        self.was_asked.store(true, Ordering::Relaxed);
         let asked = self.witness.call(&witness::Request::MappedFiles).and_then(|mut call| {
             call.socket().set_read_timeout(Some(Duration::from_secs(10)))?;
             call.recv::<Vec<String>>()

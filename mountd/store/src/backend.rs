@@ -33,6 +33,11 @@ pub trait Backend: Send + Sync {
     /// Marks the files whose bytes may have changed without a sign.
     fn mark_suspects(&self) {}
 
+    /// Whether to begin another round of [`crate::Patrol`].
+    fn wants_patrol(&self) -> bool {
+        false
+    }
+
     /// Called before the directory is read, so that nothing falls between the two.
     fn watch_dir(&self, _dir: &Handle, _inode: Inode, _path: &str) {}
 

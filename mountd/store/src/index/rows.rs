@@ -94,6 +94,10 @@ impl Index {
         self.page(select!("WHERE dir = ? AND name > ? ORDER BY name LIMIT 1024"), [dir, after])
     }
 
+    pub(crate) fn rows_after(&self, id: RowId) -> Result<Vec<Row>> {
+        self.page(select!("WHERE id > ? ORDER BY id LIMIT 256"), [id.0])
+    }
+
     pub(crate) fn is_last(&self, rev: Rev) -> Result<bool> {
         let mut select = self.db.prepare_cached("SELECT 1 FROM entries WHERE rev > ?")?;
         Ok(!select.exists([signed(rev)])?)
