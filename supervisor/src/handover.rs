@@ -9,8 +9,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use ipc::beneath::{self, Mounts};
 use ipc::config::User;
-use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Stat, Uid};
+use rustix::fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::{Errno, Result};
 
 /// Beside mountd's directory, out of its reach. Its owner is the user who has the files in there.
@@ -26,7 +27,7 @@ pub fn state(directory: &Path, user: &User, group: u32) -> std::io::Result<()> {
     let owner = Some(directory.metadata()?.uid()).filter(|&uid| uid != 0 || marked.is_none());
     let earlier: Vec<_> = marked.into_iter().chain(owner).filter(|&uid| uid != user.uid).collect();
     if !earlier.is_empty() {
-        let top = open_directory(directory)?;
+        let top = open(directory, OFlags::DIRECTORY)?;
         names(&top)?.iter().try_for_each(|name| tree(&top, name, &earlier, user))?;
     }
     if marked != Some(user.uid) {
@@ -37,15 +38,14 @@ pub fn state(directory: &Path, user: &User, group: u32) -> std::io::Result<()> {
 
 /// Lets only root and `group` in. Were the workspace user its owner, a command could open it again.
 pub fn close(directory: &Path, group: u32) -> Result<()> {
-    let directory = open_directory(directory)?;
+    let directory = open(directory, OFlags::DIRECTORY)?;
     fs::fchown(&directory, Some(Uid::ROOT), Some(Gid::from_raw(group)))?;
     fs::fchmod(&directory, Mode::RWXU | Mode::RWXG)
 }
 
 /// Gives away a file whoever owns it, unless it has another name. A missing one is no error.
 pub fn lone_file(path: &Path, user: &User) -> Result<()> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let file = match fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+    let file = match open(path, OFlags::PATH) {
         Err(Errno::NOENT) => return Ok(()),
         file => file?,
     };
@@ -91,8 +91,8 @@ struct Node {
 impl Node {
     /// `None` for a mount.
     fn open(parent: impl AsFd, name: &CStr) -> Result<Option<Self>> {
-        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let fd = match fs::openat2(parent, name, flags, Mode::empty(), ResolveFlags::NO_XDEV) {
+        let name = name.to_bytes();
+        let fd = match beneath::open(parent, name, OFlags::PATH, Mode::empty(), Mounts::Refuse) {
             Err(Errno::XDEV | Errno::NOENT) => return Ok(None),
             fd => fd?,
         };
@@ -103,9 +103,11 @@ impl Node {
     }
 }
 
-fn open_directory(path: &Path) -> Result<OwnedFd> {
-    let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-    fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+/// `path` is absolute.
+pub fn open(path: &Path, flags: OFlags) -> Result<OwnedFd> {
+    let root = fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let below_root = &path.as_os_str().as_encoded_bytes()[1..];
+    beneath::open(root, below_root, flags, Mode::empty(), Mounts::Cross)
 }
 
 fn names(directory: impl AsFd) -> Result<Vec<CString>> {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use ipc::Fd;
 use ipc::config::FuseConnection;
-use rustix::fs::{AtFlags, CWD, MemfdFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, MemfdFlags, Mode, OFlags, ResolveFlags, StatxFlags, statx};
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::geteuid;
 
@@ -31,6 +31,10 @@ pub struct Mount {
 impl Mount {
     /// `path` has its symlinks resolved.
     pub fn new(path: &Path) -> anyhow::Result<(Self, FuseConnection)> {
+        // The witness needs it. This also keeps FUSE off gVisor, whose own has no notifications.
+        rustix::fs::openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty()).context(
+            "FUSE needs openat2, which gVisor lacks and systemd's RestrictSUIDSGID disables",
+        )?;
         let device = if geteuid().is_root() { mount_as_root(path) } else { mount_as_user(path) }?;
         let mount = Self { path: path.to_owned() };
         let mut init_request = vec![0; 16 << 10];

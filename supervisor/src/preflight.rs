@@ -5,7 +5,6 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use crate::advice::{self, Verdict};
 use crate::environment::{self, Environment, Variables};
@@ -115,7 +114,6 @@ pub fn run(
 ) -> Option<Site> {
     let Resolved { secret, mount_point, .. } = resolved;
     let shown = |path: &Path| path.display().to_string();
-    findings.require("openat2", openat2());
     let listener = findings.obtain("port", listen::open(settings, secret.is_some()));
     if let Some(Ok(address)) = listener.as_ref().map(TcpListener::local_addr) {
         let with = if secret.is_some() { "with" } else { "without" };
@@ -196,13 +194,6 @@ pub fn run(
         findings.obtain("users", as_commands.map_err(Into::into))?;
     let (listener, state_lock) = (listener?, state_lock?);
     Some(Site { listener, state, state_lock, tree, mounts, users, home, index, environment })
-}
-
-fn openat2() -> Verdict {
-    rustix::fs::openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::NO_SYMLINKS).context(
-        "openat2 needs Linux 5.6, and no seccomp rule against it, such as systemd's RestrictSUIDSGID",
-    )?;
-    Ok("available".to_owned())
 }
 
 /// Each default limit needs its controller.
