@@ -26,9 +26,7 @@ pub struct Files {
 impl Files {
     pub fn open(tree: OwnedFd, state_dir: &Path, ignore: Matcher) -> Result<Self> {
         let tree = Handle::root(tree)?;
-        tree.open_dir("").context(|| {
-            "cannot use openat2, which needs Linux 5.9 and no filter against it (such as RestrictSUIDSGID)"
-        })?;
+        tree.open_dir("").context(|| "cannot enter the workspace")?;
         let state = std::fs::File::open(state_dir).context(|| format!("cannot open {state_dir:?}"));
         let state = Handle::root(state?.into())?;
         let journal = state.create("lifted-modes", OFlags::RDWR | OFlags::CREATE, 0o600);

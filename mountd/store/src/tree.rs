@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, LazyLock};
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Uid};
+use ipc::beneath::{self, Mounts};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Uid};
 use rustix::io::{Errno, Result};
 
 use crate::lifts::{Lifts, Record};
@@ -122,9 +123,7 @@ impl Handle {
 
     pub fn create(&self, path: impl AsRef<[u8]>, flags: OFlags, mode: u32) -> Result<Self> {
         let path = if path.as_ref().is_empty() { b"." } else { path.as_ref() };
-        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-        let fd = fs::openat2(self, path, flags, Mode::from_raw_mode(mode), resolve)?;
+        let fd = beneath::open(self, path, flags, Mode::from_raw_mode(mode), Mounts::Refuse)?;
         Ok(self.adopt(fd))
     }
 
@@ -264,7 +263,7 @@ impl Handle {
             mtime: time(raw.stx_mtime),
             ctime: time(raw.stx_ctime),
             born: time(raw.stx_btime),
-            is_mount: raw.stx_attributes.contains(fs::StatxAttributes::MOUNT_ROOT),
+            is_mount: beneath::is_mount(self, name.as_ref(), &raw, self.home)?,
         })
     }
 
@@ -303,7 +302,13 @@ impl Handle {
 
     pub fn set_times(&self, atime: Timespec, mtime: Timespec) -> Result<()> {
         let times = fs::Timestamps { last_access: atime, last_modification: mtime };
-        fs::utimensat(self, "", &times, AtFlags::EMPTY_PATH)
+        match fs::utimensat(self, "", &times, AtFlags::EMPTY_PATH) {
+            // gVisor lacks the flag.
+            Err(Errno::INVAL) => {
+                fs::utimensat(fs::CWD, self.magic_link(), &times, AtFlags::empty())
+            }
+            other => other,
+        }
     }
 
     /// Fills `buffer` unless the file ends first, and returns how much was read.
