@@ -10,7 +10,7 @@ use ipc::worker::Role;
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, WaitOptions};
+use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, waitid};
 use sd_notify::NotifyState;
 
 use crate::log::Log;
@@ -245,7 +245,10 @@ impl Crew<'_> {
 
 fn children() -> Vec<Pid> {
     let list = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
-    list.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    let listed = list.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
+    // gVisor lists their threads too, which cannot be waited for.
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    listed.filter(|&pid| waitid(WaitId::Pid(pid), peek).is_ok()).collect()
 }
 
 /// Asks systemd to wait at least this much longer for a start or a stop.
