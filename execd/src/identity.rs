@@ -1,17 +1,24 @@
 //! Which of execd's two users owns, and may open, the files that it touches.
 //!
-//! Its own user (the real uid) guards job logs from commands. The workspace user (the effective
-//! uid) must own a command's pipes and terminal, or `/dev/stdout` would not open.
+//! Its own user (the real uid and gid) guards job logs from commands. The workspace user (the
+//! effective uid and the saved gid) must own a command's pipes and terminal, or `/dev/stdout` would
+//! not open. gVisor has no `setfsuid`, so there the group alone opens the way to the logs.
+
+use std::sync::LazyLock;
 
 use nix::sys::prctl;
-use nix::unistd::{Uid, geteuid, getuid, setfsuid};
+use nix::unistd::{Gid, Uid, getegid, geteuid, getgid, getuid, setegid, setfsuid};
+
+/// Its own ids and the workspace user's, as they are before the first switch.
+static IDS: LazyLock<[(Uid, Gid); 2]> =
+    LazyLock::new(|| [(getuid(), getgid()), (geteuid(), getegid())]);
 
 pub fn use_own_files() {
-    switch_to(getuid());
+    switch_to(IDS[0]);
 }
 
 pub fn use_workspace_files() {
-    switch_to(geteuid());
+    switch_to(IDS[1]);
 }
 
 pub fn as_workspace_user<T>(work: impl FnOnce() -> T) -> T {
@@ -21,8 +28,13 @@ pub fn as_workspace_user<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-fn switch_to(uid: Uid) {
+fn switch_to((uid, gid): (Uid, Gid)) {
+    if IDS[0] == IDS[1] {
+        return;
+    }
     setfsuid(uid);
+    // A command must never start with execd's group.
+    setegid(gid).expect("it is the real or the saved gid");
     // The switch has reset this to the value of `fs.suid_dumpable`.
     let _ = prctl::set_dumpable(false);
 }

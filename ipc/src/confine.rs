@@ -11,6 +11,8 @@ use landlock::{
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{self, Gid, Uid};
+use rustix::io::Errno;
+use rustix::thread::{self, CapabilitySet};
 use serde::{Deserialize, Serialize};
 
 use crate::Fd;
@@ -39,6 +41,8 @@ pub struct Confinement {
 pub struct Identity {
     /// The real and saved uid, which decide who may signal the worker.
     pub own_uid: u32,
+    /// A worker may swap its effective gid for this one, and back.
+    pub real_gid: u32,
     /// The effective uid and all groups, which decide what the worker may open.
     pub acts_as: User,
 }
@@ -113,32 +117,34 @@ pub fn limit_capabilities(kept: &[Capability]) -> anyhow::Result<()> {
 
 /// Returns whether the set is now within `kept`, which takes `CAP_SETPCAP` unless it already was.
 fn limit_bounding_set(kept: &[Capability]) -> anyhow::Result<bool> {
-    let surplus = || {
-        let mut bounding = caps::read(None, CapSet::Bounding)?;
-        bounding.retain(|capability| !kept.contains(capability));
-        anyhow::Ok(bounding)
-    };
-    if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
-        surplus()?
-            .into_iter()
-            .try_for_each(|unwanted| caps::drop(None, CapSet::Bounding, unwanted))?;
+    let mut is_within = true;
+    for index in (0..64).filter(|&index| kept.iter().all(|kept| kept.index() != index)) {
+        let capability = CapabilitySet::from_bits_retain(1 << index);
+        match thread::remove_capability_from_bounding_set(capability) {
+            Ok(()) => {}
+            // Without the right to drop any, or past the last that this kernel knows.
+            Err(_) => match thread::capability_is_in_bounding_set(capability) {
+                Err(Errno::INVAL) => break,
+                is_in_set => is_within &= !is_in_set?,
+            },
+        }
     }
-    Ok(surplus()?.is_empty())
+    Ok(is_within)
 }
 
 fn change_ids(identity: &Identity) -> anyhow::Result<()> {
     let (own, effective) = (Uid::from_raw(identity.own_uid), Uid::from_raw(identity.acts_as.uid));
-    let gid = Gid::from_raw(identity.acts_as.gid);
+    let (real_gid, gid) = (Gid::from_raw(identity.real_gid), Gid::from_raw(identity.acts_as.gid));
     let groups: Vec<_> = identity.acts_as.groups.iter().copied().map(Gid::from_raw).collect();
     prctl::set_keepcaps(true)?;
     unistd::setgroups(&groups)?;
-    unistd::setresgid(gid, gid, gid)?;
+    unistd::setresgid(real_gid, gid, gid)?;
     unistd::setresuid(own, effective, own)?;
     prctl::set_keepcaps(false)?;
 
     let (uids, gids) = (unistd::getresuid()?, unistd::getresgid()?);
     ensure!([uids.real, uids.effective, uids.saved] == [own, effective, own], "wrong uids");
-    ensure!([gids.real, gids.effective, gids.saved] == [gid; 3], "wrong gids");
+    ensure!([gids.real, gids.effective, gids.saved] == [real_gid, gid, gid], "wrong gids");
     ensure!(unistd::getgroups()?.iter().all(|group| groups.contains(group)), "wrong groups");
     Ok(())
 }

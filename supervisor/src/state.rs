@@ -99,7 +99,13 @@ impl State {
     pub fn jobs_directory(&self, users: &Users) -> anyhow::Result<PathBuf> {
         let path = self.path.join("jobs");
         let _ = fs::remove_dir_all(&path);
-        create_private(&path, users.own(Role::Execd)).map(|()| path)
+        create_private(&path, users.own(Role::Execd))?;
+        if users.commands_confined() {
+            // Where there is no `setfsuid`, execd enters by its group.
+            fs::set_permissions(&path, Permissions::from_mode(0o770))
+                .map_err(|error| paths::refusal("STATE_DIR", &path, &error))?;
+        }
+        Ok(path)
     }
 }
 

@@ -53,12 +53,15 @@ impl Users {
                 pair[0]
             );
         }
-        let (user, state_group) = (&workspace.user, workers[Role::Mountd as usize].gid);
-        ensure!(
-            user.gid != state_group && !user.groups.contains(&state_group),
-            "gid {state_group} opens mountd's state, so the workspace user may not have it; \
-             take the user out of that group, or set EXEC_USER"
-        );
+        let user = &workspace.user;
+        for role in [Role::Mountd, Role::Execd] {
+            let (gid, name) = (workers[role as usize].gid, role.name());
+            ensure!(
+                user.gid != gid && !user.groups.contains(&gid),
+                "gid {gid} opens {name}'s state, so the workspace user may not have it; \
+                 take the user out of that group, or set EXEC_USER"
+            );
+        }
         as_user(Some(user), || ()).with_context(|| {
             format!("cannot become {}:{} in this user namespace; set EXEC_USER", user.uid, user.gid)
         })?;
@@ -95,7 +98,8 @@ impl Users {
         if role == Role::Mountd {
             acts_as.groups.push(own.gid);
         }
-        Some(Identity { own_uid: own.uid, acts_as })
+        let real_gid = if role == Role::Execd { own.gid } else { acts_as.gid };
+        Some(Identity { own_uid: own.uid, real_gid, acts_as })
     }
 
     /// The worker's own ids, if it has any.
