@@ -11,6 +11,9 @@ use crate::jobs::Limits;
 use crate::link::{Acceptor, Dialer};
 use crate::role::Role;
 
+/// The newest `user_version` of the index that mountd reads.
+pub const INDEX_FORMAT: i64 = 2;
+
 #[derive(Serialize, Deserialize)]
 pub enum Config {
     Mountd(MountdConfig),
@@ -115,7 +118,7 @@ pub struct ExecdConfig {
     pub default_timeout: Option<Duration>,
     /// How long an ended job is kept, unless it has a retention of its own.
     pub retention: Duration,
-    /// For job logs and keepers' sockets: mode 0700, owned by execd's real uid. The supervisor
+    /// For job logs and keepers' sockets: open only to execd's real uid and gid. The supervisor
     /// empties it when the daemon starts, and not when execd does.
     pub jobs_dir: PathBuf,
     /// A [`packet_pair`](crate::link::packet_pair) whose queue keeps jobs while the disk is full.

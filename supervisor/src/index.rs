@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::bail;
-use ipc::config::User;
+use anyhow::{bail, ensure};
+use ipc::config::{INDEX_FORMAT, User};
 use ipc::worker::Role;
+use rustix::fs::OFlags;
 
 use crate::settings::{IndexSetting, Settings};
 use crate::state::State;
@@ -19,6 +20,8 @@ pub struct IndexFile {
     pub path: PathBuf,
     /// Its directory, unless that is mountd's in the state.
     pub elsewhere: Option<PathBuf>,
+    /// It lasts only as long as the daemon.
+    pub is_discarded: bool,
 }
 
 impl IndexFile {
@@ -30,12 +33,15 @@ impl IndexFile {
             None => usual.join("index.db"),
         };
         let elsewhere = path.parent().filter(|directory| *directory != usual).map(Path::to_owned);
-        Self { path, elsewhere }
+        Self { path, elsewhere, is_discarded: settings.computerd_db == Some(IndexSetting::Memory) }
     }
 
     /// Changes nothing. `needed` are paths that others use, whether or not they exist yet.
     pub fn verify(&self, users: &Users, needed: &[PathBuf]) -> anyhow::Result<()> {
-        let Self { path, elsewhere: Some(directory) } = self else { return Ok(()) };
+        if !self.is_discarded {
+            self.ensure_known_format()?;
+        }
+        let Self { path, elsewhere: Some(directory), .. } = self else { return Ok(()) };
         let name = path.file_name().unwrap_or_default();
         let is_foreign = |entry: &fs::DirEntry| {
             let found = entry.file_name();
@@ -59,6 +65,21 @@ impl IndexFile {
                 "mountd cannot reach the index; run `chmod o+x {closed:?}`, or change COMPUTERD_DB"
             );
         }
+        Ok(())
+    }
+
+    /// SQLite keeps `user_version` at this place in its header. A damaged index is rebuilt.
+    fn ensure_known_format(&self) -> anyhow::Result<()> {
+        let (mut header, path) = ([0; 64], &self.path);
+        let read = handover::open(path, OFlags::NONBLOCK)
+            .and_then(|file| rustix::io::pread(file, &mut header, 0));
+        let [.., a, b, c, d] = header;
+        let found = i32::from_be_bytes([a, b, c, d]).into();
+        ensure!(
+            read.is_err() || !header.starts_with(b"SQLite format 3\0") || INDEX_FORMAT >= found,
+            "the index {path:?} has format {found}, and this computerd reads up to format {INDEX_FORMAT}; \
+             run a newer computerd, or delete the index"
+        );
         Ok(())
     }
 

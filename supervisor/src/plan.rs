@@ -17,7 +17,7 @@ use crate::backend::Served;
 use crate::crew::Plan;
 use crate::job_socket::{self, Tenancy};
 use crate::preflight::{Resolved, Site};
-use crate::settings::{FuseMount, IndexSetting, Settings};
+use crate::settings::{FuseMount, Settings};
 use crate::spec::Spec;
 use crate::tree::{self, Tree};
 use crate::users::Users;
@@ -42,8 +42,7 @@ pub fn prepare(
         state::create_private(&home, users.of_commands())?;
     }
     let jobs_dir = state.jobs_directory(users)?;
-    let (index_path, discard_index) =
-        (index.path, settings.computerd_db == Some(IndexSetting::Memory));
+    let (index_path, discard_index) = (index.path, index.is_discarded);
 
     let default_cwd = match settings.fuse_mount {
         FuseMount::None => starting_directory(users, &home),
