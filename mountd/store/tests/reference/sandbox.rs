@@ -34,7 +34,9 @@ impl Sandbox {
     pub fn new(fault: Fault) -> Self {
         // In memory, where flushing costs nothing.
         let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-        ["tree", "state"].map(|name| fs::create_dir(dir.path().join(name)).unwrap());
+        for name in ["tree", "state"] {
+            fs::create_dir(dir.path().join(name)).unwrap();
+        }
         Self::open(dir, fault, true)
     }
 
