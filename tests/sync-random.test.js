@@ -1,5 +1,6 @@
 // Random syncs with the real host, most of them cut at a random packet. One side, the author, edits
 // its tree in every way. The other writes only an unrelated file, so no sync may change the author's tree.
+// They change roles only once they have converged.
 // Each seed is an episode with a new sandbox and a new host. One that fails is shrunk.
 
 import assert from "node:assert/strict";
@@ -10,6 +11,7 @@ import { Editor, randomEdit } from "./support/edits.ts";
 import { assertSameTree, Daemon, localTree, scratch, until, within } from "./support/index.ts";
 import { Line } from "./support/line.ts";
 import { Random, setting, shrink } from "./support/random.ts";
+import { Reference } from "./support/reference.ts";
 import { eachBackend, recovered } from "./support/workspaces.ts";
 
 const SYNCS = setting("RANDOM_SYNCS", 600);
@@ -33,7 +35,7 @@ function randomSteps(random) {
     if (random.below(250) === 0) sometime(["kill", random.pick(["mountd", "mountd", "rpcd"])]);
     sometime([random.below(8) ? "cut" : "abandon"]);
     steps.push([kind, ...during]);
-    if (random.below(30) === 0) steps.push(["settle"]);
+    if (random.below(20) === 0) steps.push([random.pick(["settle", "swap"])]);
     if (random.below(40) === 0) steps.push(["watch"]);
     if (random.below(250) === 0) steps.push([random.pick(["restart", "crash"])]);
   }
@@ -46,14 +48,15 @@ class Episode {
   /** How many steps have begun. */
   reached = 0;
   #touches = 0;
+  #reference = new Reference();
 
   constructor(daemon, author) {
     this.daemon = daemon;
     this.line = new Line(daemon);
     this.host = this.line.host;
     const sides = {
-      host: { editor: Editor.onHost(this.host), tree: () => this.host.tree() },
-      sandbox: { editor: Editor.inSandbox(daemon.mount), tree: () => localTree(daemon.mount) },
+      host: { editor: Editor.onHost(this.#reference, this.host), tree: () => this.host.tree() },
+      sandbox: { editor: Editor.inSandbox(this.#reference, daemon.mount), tree: () => localTree(daemon.mount) },
     };
     [this.author, this.other] = author === "host" ? [sides.host, sides.sandbox] : [sides.sandbox, sides.host];
   }
@@ -76,6 +79,7 @@ class Episode {
     if (verb in PACKETS) return this.#sync(verb, rest);
     if (verb === "touch") return this.other.editor.apply(["write", UNRELATED, String(++this.#touches)]);
     if (verb === "settle") return this.#settle();
+    if (verb === "swap") return this.#swap();
     if (verb === "watch") return this.#toggleListener();
     if (verb === "restart" || verb === "crash") return this.#restart(verb);
     if (verb === "cut" || verb === "abandon") return this.line[verb]();
@@ -109,13 +113,13 @@ class Episode {
     // A push of nothing sends no packet.
     if (packets > 0) this.syncs++;
     if (isBroken) this.cuts++;
-    const tree = this.author.tree();
-    tree.delete(UNRELATED);
-    assertSameTree(tree, this.author.editor.reference.tree(), `the ${kind} changed the author's tree`);
+    const [tree, expected] = [this.author.tree(), this.#reference.tree()];
+    for (const each of [tree, expected]) each.delete(UNRELATED);
+    assertSameTree(tree, expected, `the ${kind} changed the author's tree`);
   }
 
   async #settle() {
-    const expected = new Map([this.author, this.other].flatMap(({ editor }) => [...editor.reference.tree()]));
+    const expected = this.#reference.tree();
     for (let round = 1; ; round++) {
       await this.#sync("exec");
       try {
@@ -127,6 +131,11 @@ class Episode {
         if (round === SETTLING_SYNCS) throw error;
       }
     }
+  }
+
+  async #swap() {
+    await this.#settle();
+    [this.author, this.other] = [this.other, this.author];
   }
 
   async #toggleListener() {
@@ -183,7 +192,7 @@ eachBackend((backend) => {
       };
       const timeMs = setting("SHRINK_SECONDS", 30) * 1000;
       const short = (await shrink(steps.slice(0, reached), fails, timeMs)).map((step) => JSON.stringify(step));
-      const message = `SEED=${seed}, with the ${author} as author: ${error.message}\nafter:\n${short.join("\n")}`;
+      const message = `SEED=${seed}, with the ${author} as the first author: ${error.message}\nafter:\n${short.join("\n")}`;
       return new Error(message, { cause: error });
     }
 

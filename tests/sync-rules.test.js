@@ -104,25 +104,25 @@ eachBackend((backend) => {
     });
   }
 
-  test("a sandbox restored from an older copy gets the host's tree", async (t) => {
-    const { daemon, host } = await start(t);
-    await host.sh("echo old > f; echo old > g; echo same > h");
-    await daemon.stop();
-    await copySandbox(daemon);
-    await daemon.start();
-    await host.sh("echo new > f; rm g");
-    const expected = host.tree();
-    await daemon.stop();
-    await restoreSandbox(daemon);
-    await daemon.start();
-    await host.pull();
-    assertSameTree(host.tree(), expected, "the pull changed the host");
-    await sync(host);
-    assertSameTree(host.tree(), expected);
-    await host.assertInSync();
-  });
-
   for (const first of ["pull", "push"]) {
+    test(`a sandbox restored from an older copy gets the tree of a host that begins with a ${first}`, async (t) => {
+      const { daemon, host } = await start(t);
+      await host.sh("echo old > f; echo old > g; echo same > h");
+      await daemon.stop();
+      await copySandbox(daemon);
+      await daemon.start();
+      await host.sh("echo new > f; rm g");
+      const expected = host.tree();
+      await daemon.stop();
+      await restoreSandbox(daemon);
+      await daemon.start();
+      await host[first]();
+      assertSameTree(host.tree(), expected, `the ${first} changed the host`);
+      await sync(host);
+      assertSameTree(host.tree(), expected);
+      await host.assertInSync();
+    });
+
     test(`a copy of the workspace and its state is the same tree to a host that begins with a ${first}`, async (t) => {
       const { daemon, host } = await start(t);
       await host.write("pushed/edited", "old");

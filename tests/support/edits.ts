@@ -5,7 +5,7 @@ import fs from "node:fs";
 import { basename, dirname } from "node:path";
 import type { Host } from "./host.ts";
 import type { Random } from "./random.ts";
-import { type Node, Reference } from "./reference.ts";
+import type { Node, Reference } from "./reference.ts";
 import { CHUNK_BYTES } from "./wire.ts";
 
 export type Edit =
@@ -48,21 +48,22 @@ interface Calls {
   rename(path: string, to: string): void;
 }
 
-/** Edits one side, and keeps the tree that the edits alone would give. */
+/** Edits one side, and with it the reference: the tree that the edits alone would give. */
 export class Editor {
-  readonly reference = new Reference();
+  readonly reference: Reference;
   readonly #root: string;
   readonly #calls: Calls;
 
-  constructor(root: string, calls: Calls) {
+  constructor(reference: Reference, root: string, calls: Calls) {
+    this.reference = reference;
     this.#root = root;
     this.#calls = calls;
   }
 
-  static onHost(host: Host): Editor {
+  static onHost(reference: Reference, host: Host): Editor {
     const files = host.workspace.provider();
     files.mkdirSync(host.daemon.mount, { recursive: true });
-    return new Editor(host.daemon.mount, {
+    return new Editor(reference, host.daemon.mount, {
       put(path, node) {
         if (node.kind === "file") files.writeFileSync(path, node.bytes, { mode: node.mode });
         else if (node.kind === "dir") files.mkdirSync(path, { mode: node.mode });
@@ -75,10 +76,10 @@ export class Editor {
     });
   }
 
-  static inSandbox(root: string): Editor {
+  static inSandbox(reference: Reference, root: string): Editor {
     const { uid, gid } = fs.statSync(root);
     process.umask(0o022);
-    return new Editor(root, {
+    return new Editor(reference, root, {
       put(path, node) {
         if (node.kind === "file") fs.writeFileSync(path, node.bytes);
         else if (node.kind === "dir") fs.mkdirSync(path);
