@@ -104,6 +104,21 @@ eachBackend((backend) => {
     });
   }
 
+  test("a deleted path that a resumed push sends as seen through a symlink does not stay", async (t) => {
+    const { daemon, line, host } = await start(t);
+    await host.write("d/f", "old");
+    await host.sh("true");
+    await host.remove("d");
+    await host.write("target/f", "new");
+    await line.cutPush();
+    // The resumed push leaves the symlink out, and has target/f as d/f too.
+    await host.fs.symlink("target", daemon.path("d"));
+    await host.push();
+    await host.remove("d");
+    await host.write("d/g", "new");
+    await assertOnBothSides(host, "d/*", "new");
+  });
+
   for (const first of ["pull", "push"]) {
     test(`a sandbox restored from an older copy gets the tree of a host that begins with a ${first}`, async (t) => {
       const { daemon, host } = await start(t);

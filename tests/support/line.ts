@@ -36,16 +36,25 @@ export class Line {
   }
 
   /** Cuts a pull at the first packet with `word`. By default it has read its entries, and lacks their bytes. */
-  async cutPull(word = "hasObjects"): Promise<void> {
+  cutPull(word = "hasObjects"): Promise<void> {
+    return this.#cutAt("pull", word);
+  }
+
+  /** Cuts a push that has chosen its end, and has sent no entry. */
+  cutPush(): Promise<void> {
+    return this.#cutAt("push", "hasObjects");
+  }
+
+  async #cutAt(sync: "pull" | "push", word: string): Promise<void> {
     let wasCut = false;
     this.onPacket = (packet) => {
       if (!String(packet).includes(word)) return;
       wasCut = true;
       this.cut();
     };
-    await this.host.pull().catch((error) => wasCut || Promise.reject(error));
+    await this.host[sync]().catch((error) => wasCut || Promise.reject(error));
     this.onPacket = undefined;
-    if (!wasCut) throw new Error(`the pull had no packet with ${word}`);
+    if (!wasCut) throw new Error(`the ${sync} had no packet with ${word}`);
   }
 
   #endAbandoned(): void {
