@@ -117,7 +117,6 @@ impl Exec {
         NewJob {
             id: self.id.clone(),
             argv: Some(self.command.clone()),
-            source: None,
             cwd: self.cwd.clone(),
             env: Some(env.map(|(name, value)| (name, Some(value))).collect()),
             timeout_ms: self.timeout.map(|ms| ms as f64),
@@ -132,6 +131,7 @@ impl Exec {
                 processes: self.processes,
                 cpu_weight: self.cpu_weight,
             }),
+            ..NewJob::default()
         }
     }
 }

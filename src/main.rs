@@ -5,6 +5,7 @@ mod cp;
 mod exec;
 mod generate;
 mod job;
+mod logs;
 mod ps;
 mod relay;
 mod signals;
@@ -45,6 +46,8 @@ enum Command {
     Exec(Box<exec::Exec>),
     /// Join a job, from the start of its log
     Attach(exec::Attach),
+    /// Print a job's output so far, both streams in the order they were written
+    Logs(logs::Logs),
     /// List jobs
     Ps(ps::Ps),
     /// Signal every process of a job
@@ -68,6 +71,7 @@ impl Command {
         match self {
             Self::Exec(exec) => Ok(exec.run()),
             Self::Attach(attach) => Ok(attach.run()),
+            Self::Logs(logs) => logs.run(),
             Self::Ps(ps) => ps.run(),
             Self::Kill(kill) => kill.run(),
             Self::Cp(cp) => cp.run(),

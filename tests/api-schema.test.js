@@ -56,6 +56,8 @@ test("the API keeps to its OpenAPI document", needs("python3"), async (t) => {
     ],
     { cwd: scratch(t), env: { ...process.env, NO_PROXY: "127.0.0.1" } },
   );
-  assert.match(succeeded("schemathesis", result), /Tested: 15/);
+  const { paths } = await (await daemon.fetch("/api/openapi.json")).json();
+  const operations = Object.values(paths).flatMap(Object.keys).length;
+  assert.match(succeeded("schemathesis", result), new RegExp(`Tested: ${operations - 1}\\b`));
   assert.equal((await daemon.info()).workers.rpcd.restarts, 0);
 });

@@ -153,7 +153,7 @@ test("when no process can be created, jobs can still be listed and killed", need
   let answer;
   do answer = await send("POST", "", { argv: ["sleep", "600"] });
   while (answer.ok);
-  assert.match(await answer.text(), /cannot create a process/);
+  assert.match(`${answer.status} ${await answer.text()}`, /^503 .*"busy".*cannot create a process/);
   const [{ id }] = await list();
   await ok("DELETE", `/${id}`);
   await until("a job to start again", () => begin({ argv: ["true"] }));

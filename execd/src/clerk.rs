@@ -50,7 +50,7 @@ fn serve(registry: &Registry<'_>, call: Fd, why_no_keeper: String) -> io::Result
     call.socket().set_read_timeout(Some(PATIENCE))?;
     call.socket().set_write_timeout(Some(PATIENCE))?;
     match call.recv()? {
-        Request::Start(_) => refuse(&call, Error::Failed(why_no_keeper)),
+        Request::Start(_) => refuse(&call, Error::Crowded(why_no_keeper)),
         request => route::serve(registry, request, call),
     }
     Ok(())

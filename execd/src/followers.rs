@@ -86,7 +86,7 @@ impl Followers {
         if self.active.len() + self.awaiting_end.len() < MAX_FOLLOWERS {
             return Some(call);
         }
-        refuse(&call, Error::Failed(format!("a job may have at most {MAX_FOLLOWERS} readers")));
+        refuse(&call, Error::Crowded(format!("a job may have at most {MAX_FOLLOWERS} readers")));
         None
     }
 

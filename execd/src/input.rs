@@ -57,7 +57,7 @@ impl Input {
             StdinState::Closed => Error::StdinClosed,
             _ if self.sink.is_none() => Error::StdinClosed,
             _ if self.waiting.len() >= MAX_WAITING_WRITES || waiting_bytes >= MAX_WAITING_BYTES => {
-                Error::Failed("the job is not reading, and too many writes are waiting".into())
+                Error::Crowded("the job is not reading, and too many writes are waiting".into())
             }
             _ => {
                 self.last_byte = data.last().copied().or(self.last_byte);

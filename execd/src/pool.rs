@@ -134,7 +134,7 @@ impl Pool {
         let Ok(call) = self.config.calls.accept() else { return };
         let errand = |call| Errand::Serve { call: Fd::new(call), why_no_keeper: why.clone() };
         if !call.socket().try_clone().is_ok_and(|call| self.tell_clerk(&errand(call))) {
-            refuse(&call, Error::Failed(why));
+            refuse(&call, Error::Crowded(why));
         }
     }
 

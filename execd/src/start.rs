@@ -112,5 +112,9 @@ fn cut(text: &str, bytes: usize) -> String {
 }
 
 fn failed(error: io::Error) -> Error {
-    Error::Failed(format!("cannot record the job: {error}"))
+    let cause = format!("cannot record the job: {error}");
+    match error.kind() {
+        io::ErrorKind::ResourceBusy => Error::Crowded(cause),
+        _ => Error::Failed(cause),
+    }
 }

@@ -129,6 +129,9 @@ pub enum Error {
     /// A limit that this machine cannot enforce.
     #[error("{0}")]
     Unenforceable(String),
+    /// A bound is reached, so the same call may succeed later.
+    #[error("{0}")]
+    Crowded(String),
     #[error("{0}")]
     Failed(String),
 }

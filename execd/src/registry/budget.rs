@@ -113,10 +113,13 @@ impl Registry<'_> {
         match ended.iter().min_by_key(|record| record.header.ended_at) {
             Some(first) => self.remove(first),
             None if held.len() < Shelf::MAX_RECORDS => Ok(()),
-            None => Err(io::Error::other(format!(
-                "the disk is full, and {} jobs that started since are still running",
-                held.len()
-            ))),
+            None => Err(io::Error::new(
+                io::ErrorKind::ResourceBusy,
+                format!(
+                    "the disk is full, and {} jobs that started since are still running",
+                    held.len()
+                ),
+            )),
         }
     }
 

@@ -13,17 +13,17 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use utoipa::{IntoParams, ToSchema};
 
-use super::jobs::{JobId, JobPath, feed, launch, order, signal_request};
-use super::output::{self, follow};
+use super::jobs::{feed, launch, order, signal_request};
+use super::output::{self, JobId, JobPath, follow};
 use super::{
     Checked, Code, Exit, Job, Problem, Result, Shared, SignalRequest, Stream, TerminalSize,
     parse_json,
 };
 use crate::caller::Caller;
 use crate::daemon::Daemon;
+use crate::http::socket::{Socket, close, close_patiently};
 use crate::http::upgrade;
 use crate::jobs::Follower;
-use crate::rpc::{self, Socket};
 use crate::stop::{self, Stop};
 
 #[derive(Deserialize, IntoParams)]
@@ -45,6 +45,22 @@ pub enum Control {
     Resize(TerminalSize),
     Signal(SignalRequest),
     CloseStdin,
+}
+
+impl Control {
+    /// serde loses track of fields inside a tagged enum, so its errors would name none.
+    fn parse(text: &[u8]) -> Result<Self> {
+        parse_json(text).or_else(|problem| {
+            let mut fields: serde_json::Map<_, _> = parse_json(text)?;
+            let (kind, fields) = (fields.remove("type"), serde_json::json!(fields).to_string());
+            match kind.as_ref().and_then(|kind| kind.as_str()) {
+                Some("resize") => parse_json(fields.as_bytes()).map(Self::Resize),
+                Some("signal") => parse_json(fields.as_bytes()).map(Self::Signal),
+                _ => Err(Problem::invalid("'type' must be resize, signal or closeStdin")),
+            }
+            .and(Err(problem))
+        })
+    }
 }
 
 /// A text message from the daemon.
@@ -108,8 +124,7 @@ pub async fn exec(
         match async { launch(&daemon, &caller, started?).await }.await {
             Ok(follower) => relay(&daemon, socket, follower, true).await,
             Err(problem) => {
-                rpc::close(socket, Some(Notice::Error(problem).message()), CloseCode::Normal, "")
-                    .await;
+                close(socket, Some(Notice::Error(problem).message()), CloseCode::Normal, "").await;
             }
         }
     }))
@@ -162,14 +177,14 @@ async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower, close_s
     }
     if let Ok(socket) = sink.reunite(messages) {
         // The client may be far from having read the output, as with a pager.
-        rpc::close_patiently(socket, None, CloseCode::Normal, "").await;
+        close_patiently(socket, None, CloseCode::Normal, "").await;
     }
 }
 
 async fn obey(daemon: &Daemon, id: &str, message: Message) -> Result<()> {
     let control = match message {
         Message::Binary(data) => return feed(daemon, id, data).await,
-        Message::Text(text) => parse_json(text.as_bytes())?,
+        Message::Text(text) => Control::parse(text.as_bytes())?,
         _ => return Ok(()),
     };
     let id = id.to_owned();

@@ -7,15 +7,16 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::attach::{self, Control, Notice};
 use super::file_types::FileKind;
-use super::job_types::{Follow, Stream};
+use super::job_types::Stream;
 use super::problem::Problem;
-use super::{changes, files, jobs, output};
+use super::{changes, files, jobs, output, result};
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "computerd", description = "Jobs, files and changes in a workspace."),
     paths(
         jobs::start,
+        jobs::run,
         jobs::list,
         jobs::inspect,
         jobs::dispose,
@@ -25,6 +26,7 @@ use super::{changes, files, jobs, output};
         jobs::resize,
         output::events,
         output::output,
+        result::result,
         attach::exec,
         attach::attach,
         files::read,
@@ -32,7 +34,7 @@ use super::{changes, files, jobs, output};
         files::remove,
         changes::changes,
     ),
-    components(schemas(Problem, Control, Notice, Follow, Stream, FileKind)),
+    components(schemas(Problem, Control, Notice, Stream, FileKind)),
     security(("secret" = [])),
 )]
 struct Document;

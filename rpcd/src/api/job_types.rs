@@ -35,7 +35,17 @@ pub struct NewJob {
     pub stdin: Option<bool>,
     /// Run on a terminal of this size. It takes writes, and all output is stdout.
     pub terminal: Option<TerminalSize>,
+    /// All of stdin, in place of `stdin` or `terminal`.
+    pub input: Option<String>,
     pub limits: Option<Limits>,
+    /// For each stream of a result. More loses its middle. Default: 1 MiB.
+    #[serde(default, deserialize_with = "whole")]
+    #[schema(maximum = 16777216)]
+    pub max_output_bytes: Option<u32>,
+    /// Give the result after this long even if the job goes on. Default: at its end.
+    #[serde(default, deserialize_with = "whole")]
+    #[schema(format = "uint64")]
+    pub wait_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
@@ -144,9 +154,10 @@ pub enum Reason {
 }
 
 /// What a start answers with, in place of the job.
-#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Follow {
+    Result,
     Events,
     Output,
 }

@@ -15,11 +15,11 @@ use ipc::jobs::{
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use utoipa::IntoParams;
 
+use super::output::{self, JobId, JobPath};
 use super::{
-    Binary, Checked, Follow, Job, JobList, NewJob, Problem, Result, SentEvent, Shared,
-    SignalRequest, TerminalSize, drain, output, read_json,
+    Binary, Checked, Follow, Job, JobList, JobResult, NewJob, Problem, Result, Shared,
+    SignalRequest, TerminalSize, drain, read_json, result,
 };
 use crate::caller::Caller;
 use crate::daemon::Daemon;
@@ -27,33 +27,18 @@ use crate::jobs::{Follower, signal_number, timeout};
 
 const STDIN_PIECE_BYTES: usize = 256 << 10;
 
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct JobPath {
-    /// The job's id.
-    #[param(example = "build")]
-    pub id: String,
-}
-
-pub type JobId = Checked<Path<JobPath>>;
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StartQuery {
-    /// Answer with the job's events or output, from their start to its end.
     follow: Option<Follow>,
 }
 
 /// Start a job
 ///
 /// A command that cannot start is a job too, which ends at once with the reason on stderr.
-#[utoipa::path(post, path = "/api/jobs", params(StartQuery), request_body = NewJob, responses(
-    (status = 201, description = "The job, or what `follow` asks for", content(
-        (Job = "application/json"),
-        (SentEvent = "text/event-stream"),
-        (Binary = "application/octet-stream"),
-    )),
+/// `?follow=result`, `output` or `events` answers with that in place of the job.
+#[utoipa::path(post, path = "/api/jobs", request_body = NewJob, responses(
+    (status = 201, description = "The job", body = Job),
 ))]
 pub async fn start(
     State(daemon): Shared,
@@ -61,14 +46,31 @@ pub async fn start(
     Checked(Query(query)): Checked<Query<StartQuery>>,
     body: Body,
 ) -> Result<Response> {
-    let follower = launch(&daemon, &caller, read_json(body).await?).await?;
+    let mut job: NewJob = read_json(body).await?;
+    let (most_bytes, wait_ms) = match query.follow {
+        Some(Follow::Result) => (job.max_output_bytes.take(), job.wait_ms.take()),
+        _ => (None, None),
+    };
+    let most_bytes = result::most_bytes(most_bytes)?;
+    let follower = launch(&daemon, &caller, job).await?;
     let location = [(LOCATION, job_path(&follower.info.id))];
     let answer = match query.follow {
         None => Json(Job::from(follower.info)).into_response(),
         Some(Follow::Events) => output::events_of(follower),
-        Some(Follow::Output) => output::output_of(follower, None, false),
+        Some(Follow::Output) => output::output_of(follower),
+        Some(Follow::Result) => result::of(follower, most_bytes, wait_ms).await?,
     };
     Ok((StatusCode::CREATED, location, answer).into_response())
+}
+
+/// Run a job, and answer with its output and status
+///
+/// The same as `POST /api/jobs?follow=result`.
+#[utoipa::path(post, path = "/api/run", request_body = NewJob, responses(
+    (status = 201, description = "It has ended, or `waitMs` is over", body = JobResult),
+))]
+pub async fn run(daemon: Shared, caller: Extension<Caller>, body: Body) -> Result<Response> {
+    start(daemon, caller, Checked(Query(StartQuery { follow: Some(Follow::Result) })), body).await
 }
 
 /// Where a job is in the API.
@@ -83,6 +85,16 @@ pub async fn launch(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<Fol
         (None, Some(source)) => Program::Shell(source),
         _ => return Err(Problem::invalid("give either 'source' or an 'argv' that is not empty")),
     };
+    if job.max_output_bytes.is_some() || job.wait_ms.is_some() {
+        return Err(Problem::invalid("'maxOutputBytes' and 'waitMs' need ?follow=result"));
+    }
+    let stdin = match (job.input, job.terminal, job.stdin == Some(true)) {
+        (None, Some(size), _) => Stdin::Terminal(size.into()),
+        (None, None, true) => Stdin::Pipe,
+        (None, None, false) => Stdin::Null,
+        (Some(input), None, false) => Stdin::Bytes(input.into()),
+        _ => return Err(Problem::invalid("'input' goes with neither 'stdin' nor 'terminal'")),
+    };
     // Short, since people type it.
     let id = job.id.unwrap_or_else(|| hex::encode(&uuid::Uuid::new_v4().as_bytes()[10..]));
     let workspace = FilePath::new(&daemon.config.mount_point);
@@ -93,11 +105,7 @@ pub async fn launch(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<Fol
     let spec = JobSpec {
         cwd: job.cwd.map(|cwd| workspace.join(cwd).to_string_lossy().into_owned()),
         env: env.filter_map(|(name, value)| Some((name, value?))).collect(),
-        stdin: match job.terminal {
-            Some(size) => Stdin::Terminal(size.into()),
-            None if job.stdin == Some(true) => Stdin::Pipe,
-            None => Stdin::Null,
-        },
+        stdin,
         timeout: own_timeout.unwrap_or(Timeout::Unset { usual: None }),
         limits: jobs::Limits {
             memory_bytes: limits.memory_bytes,

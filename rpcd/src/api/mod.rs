@@ -6,6 +6,7 @@ mod changes;
 mod conditions;
 mod document;
 mod download;
+mod excerpt;
 mod file_types;
 mod files;
 mod job_types;
@@ -13,6 +14,7 @@ mod jobs;
 mod output;
 mod problem;
 mod request;
+mod result;
 mod upload;
 
 use std::sync::Arc;
@@ -25,6 +27,7 @@ pub use file_types::{FileInfo, FileKind, Listing};
 pub use job_types::*;
 pub use jobs::job_path;
 pub use problem::{Code, Problem};
+pub use result::JobResult;
 
 use self::answer::{Binary, INERT_BYTES, SentEvent, event_stream};
 use self::problem::Result;
@@ -37,6 +40,7 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
     // These have no parameters. The others refuse those that they do not know.
     let plain = Router::new()
         .route("/api/exec", get(attach::exec))
+        .route("/api/run", post(jobs::run))
         .route("/api/jobs", get(jobs::list))
         .route("/api/jobs/{id}", get(jobs::inspect).delete(jobs::dispose))
         .route("/api/jobs/{id}/signal", post(jobs::signal))
@@ -49,6 +53,7 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
         .route("/api/jobs/{id}/attach", get(attach::attach))
         .route("/api/jobs/{id}/events", get(output::events))
         .route("/api/jobs/{id}/output", get(output::output))
+        .route("/api/jobs/{id}/result", get(result::result))
         .route("/api/files", file())
         .route("/api/files/", file())
         .route("/api/files/{*path}", file())
@@ -62,5 +67,5 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
 /// Whether errors on this path are JSON.
 pub(crate) fn owns(path: &str) -> bool {
     let section = path.strip_prefix("/api/").and_then(|rest| rest.split('/').next());
-    matches!(section, Some("openapi.json" | "exec" | "jobs" | "files" | "changes"))
+    matches!(section, Some("openapi.json" | "exec" | "run" | "jobs" | "files" | "changes"))
 }

@@ -1,25 +1,38 @@
 //! A job's output, as server-sent events or as bare bytes.
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response, sse};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ipc::jobs::{Error, Event, Info, Outcome, Position};
+use ipc::jobs::{Error, Event, Info, Outcome, Position, Read, Update};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::jobs::{JobId, JobPath};
+use super::excerpt::{Excerpt, MAX_BYTES};
 use super::{
     Binary, Checked, Code, Exit, INERT_BYTES, Problem, Result, SentEvent, Shared, Stream,
     event_stream, resume_after,
 };
 use crate::daemon::Daemon;
-use crate::jobs::Follower;
+use crate::jobs::{Follower, lost};
 
 const LOST: &str = "the job's keeper was killed, so the end of its output may be missing";
+
+type Events = BoxStream<'static, Result<(u64, Event)>>;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct JobPath {
+    /// The job's id.
+    #[param(example = "build")]
+    pub id: String,
+}
+
+pub type JobId = Checked<Path<JobPath>>;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -42,6 +55,16 @@ pub struct OutputQuery {
     /// Give what there is, even if the start has left the log or the job was lost.
     #[serde(default, deserialize_with = "super::request::switch")]
     partial: bool,
+    /// Go on to the job's end. With false, give the output so far.
+    #[serde(default = "yes", deserialize_with = "super::request::switch")]
+    #[param(default = true)]
+    follow: bool,
+    /// Start with only this many lines of the output so far.
+    tail: Option<u32>,
+}
+
+fn yes() -> bool {
+    true
 }
 
 /// Follow a job's events
@@ -73,7 +96,7 @@ pub async fn events(
     Ok(event_stream(stream::iter(gap).chain(sent_events(follower))))
 }
 
-/// Follow a job's output
+/// Read a job's output
 ///
 /// Output that is known to be incomplete is refused with `output_gone`, unless `partial` is set. If
 /// it turns out so later, the connection is cut before the body's end.
@@ -86,12 +109,36 @@ pub async fn output(
     Checked(Path(JobPath { id })): JobId,
     Checked(Query(query)): Checked<Query<OutputQuery>>,
 ) -> Result<Response> {
-    let follower = follow(&daemon, id, query.after).await?;
-    let info = &follower.info;
-    if query.after.is_some_and(|after| after < info.whole_after) {
+    let OutputQuery { after, stream: only, partial, .. } = query;
+    // It comes first, so that nothing is lost between the last lines and what follows them.
+    let later = match query.follow && query.tail.is_some() {
+        true => Some(daemon.jobs.follow(id.clone(), Position::Tail).await?),
+        false => None,
+    };
+    let (info, events) = if query.follow && later.is_none() {
+        let follower = follow(&daemon, id, after).await?;
+        (follower.info.clone(), updates(follower).boxed())
+    } else {
+        logged(&daemon, id, false).await?
+    };
+    if after.is_some_and(|after| after < info.whole_after) {
         return Err(Error::Truncated.into());
     }
-    let missing = if query.after.is_none() { missing_bytes(info, query.stream) } else { 0 };
+    let mut missing = if after.is_none() { missing_bytes(&info, only) } else { 0 };
+    let last = later.as_ref().map_or(u64::MAX, |later| later.info.last_seq);
+    let events =
+        events.try_filter(move |&(seq, _)| std::future::ready(Some(seq) > after && seq <= last));
+    let mut bytes = bytes_of(events, only, partial).boxed();
+    if let Some(lines) = query.tail {
+        let mut excerpt = Excerpt::new(MAX_BYTES, Some(lines as usize), missing);
+        while let Some(output) = bytes.try_next().await? {
+            excerpt.push(&output);
+        }
+        excerpt.trim();
+        missing = if excerpt.is_partial { excerpt.cut_bytes } else { 0 };
+        let later = bytes_of(stream::iter(later).flat_map(updates), only, partial);
+        bytes = stream::iter([Ok(Bytes::from_owner(excerpt))]).chain(later).boxed();
+    }
     if missing > 0 && !query.partial {
         return Err(incomplete(format_args!("the first {missing} bytes have left the log")));
     }
@@ -99,7 +146,7 @@ pub async fn output(
         return Err(incomplete(LOST));
     }
     let header = [("computerd-missing-bytes", missing.to_string())];
-    Ok((header, output_of(follower, query.stream, query.partial)).into_response())
+    Ok((header, INERT_BYTES, Body::from_stream(bytes)).into_response())
 }
 
 fn missing_bytes(info: &Info, of: Option<Stream>) -> u64 {
@@ -118,6 +165,23 @@ pub async fn follow(daemon: &Daemon, id: String, after: Option<u64>) -> Result<F
     Ok(daemon.jobs.follow(id, after.map_or(Position::Oldest, Position::After)).await?)
 }
 
+/// What the log holds now, or at the job's end.
+pub async fn logged(daemon: &Daemon, id: String, at_end: bool) -> Result<(Info, Events)> {
+    let (info, call) = daemon.jobs.open(Read { id, at_end }).await?;
+    let events = stream::try_unfold(call, |mut call| async move {
+        match call.item().await.map_err(lost)?? {
+            Update::Event { seq, event } => Ok(Some(((seq, event), call))),
+            Update::End => Ok(None),
+            Update::Disposed => Err(deleted()),
+        }
+    });
+    Ok((info, events.boxed()))
+}
+
+fn deleted() -> Problem {
+    Problem::new(Code::NotFound, "the job was deleted")
+}
+
 pub fn events_of(follower: Follower) -> Response {
     event_stream(sent_events(follower))
 }
@@ -134,22 +198,29 @@ fn sent_events(follower: Follower) -> impl futures_util::Stream<Item = Result<ss
     })
 }
 
-pub fn output_of(follower: Follower, only: Option<Stream>, partial: bool) -> Response {
-    let bytes = updates(follower).try_filter_map(move |(_, event)| {
+pub fn output_of(follower: Follower) -> Response {
+    (INERT_BYTES, Body::from_stream(bytes_of(updates(follower), None, false))).into_response()
+}
+
+fn bytes_of(
+    events: impl futures_util::Stream<Item = Result<(u64, Event)>>,
+    only: Option<Stream>,
+    partial: bool,
+) -> impl futures_util::Stream<Item = Result<Bytes>> {
+    events.try_filter_map(move |(_, event)| {
         std::future::ready(match event {
             Event::Stdout(bytes) if only != Some(Stream::Stderr) => Ok(Some(bytes)),
             Event::Stderr(bytes) if only != Some(Stream::Stdout) => Ok(Some(bytes)),
             Event::Exit(exit) if exit.outcome == Outcome::Lost && !partial => Err(incomplete(LOST)),
             _ => Ok(None),
         })
-    });
-    (INERT_BYTES, Body::from_stream(bytes)).into_response()
+    })
 }
 
 /// The job's next event. Its deletion is an error, since it ends the events without an exit.
 pub async fn next(follower: &mut Follower) -> Result<Option<(u64, Event)>> {
     match follower.next().await? {
-        None if follower.was_disposed => Err(Problem::new(Code::NotFound, "the job was deleted")),
+        None if follower.was_disposed => Err(deleted()),
         next => Ok(next),
     }
 }

@@ -111,6 +111,7 @@ impl From<jobs::Error> for Problem {
             jobs::Error::NoTerminal => Code::NoTerminal,
             jobs::Error::Invalid(_) => Code::InvalidRequest,
             jobs::Error::Unenforceable(_) => Code::LimitUnenforceable,
+            jobs::Error::Crowded(_) => Code::Busy,
             jobs::Error::Failed(_) => Code::Internal,
         };
         Self::new(code, error)

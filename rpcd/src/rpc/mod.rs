@@ -6,5 +6,3 @@ mod socket;
 
 pub use peer::{Method, Peer, Reader, Root, Writer};
 pub use socket::serve;
-
-pub use crate::http::socket::{Socket, close, close_patiently};
