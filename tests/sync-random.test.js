@@ -134,6 +134,8 @@ class Episode {
   }
 
   async #swap() {
+    // A resumed push may leave out a write of the same bytes, which would be a conflict to come.
+    await this.#sync("exec");
     await this.#settle();
     [this.author, this.other] = [this.other, this.author];
   }
