@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { mkdirSync, readdirSync, readlinkSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { describe, test } from "node:test";
-import { needs, until } from "./support/index.ts";
+import { needs, startDaemon, until } from "./support/index.ts";
 import { DELETED, startWithRemote } from "./support/remote.ts";
 import { trace } from "./support/tracing.ts";
 import { stateFiles } from "./support/workspaces.ts";
@@ -120,4 +120,14 @@ describe("when each step fails in turn, nothing stays held", {
       assert.equal(await daemon.workerPid("mountd"), mountd);
     });
   }
+});
+
+test("refused deletes use up no descriptors", needs("fuse"), async (t) => {
+  const daemon = await startDaemon(t, { backend: "fuse", wrapper: ["prlimit", "--nofile=1024"] });
+  await daemon.sh("mkdir -p $(seq -f %g/inner 210); touch f");
+  for (let dir = 1; dir <= 210; dir++) {
+    const response = await daemon.fetch(`/api/files/${dir}`, { method: "DELETE" });
+    assert.equal(response.status, 409, await response.text());
+  }
+  await daemon.sh("rm f");
 });

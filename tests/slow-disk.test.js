@@ -64,6 +64,13 @@ describe("a mountd whose serving thread is stuck is replaced", needs("root", "fu
   }
 });
 
+test("a mountd whose mount has been taken away is not stuck", needs("root", "fuse"), async (t) => {
+  const daemon = await startDaemon(t, { backend: "fuse", env });
+  assert.equal((await run(["umount", daemon.mount])).code, 0);
+  await sleep(2 * HEARTBEAT_MS);
+  assert.doesNotMatch(daemon.log, /heartbeat/);
+});
+
 describe("other commands go on during one slow operation", needs("root", "fuse", "strace"), () => {
   const SIZE = 20 * MIB;
   const OPERATIONS = {
@@ -86,6 +93,7 @@ describe("other commands go on during one slow operation", needs("root", "fuse",
           await daemon.sh("mkdir d; echo other > d/f; cat d/f; ls", { timeoutMs: 20_000 }),
           "other\nbig\nd\n",
         );
+        assert.equal(await daemon.workerPid("mountd"), mountd);
         if (crashes) process.kill(mountd, "SIGKILL");
         await tracer.end();
         await slow.finish();

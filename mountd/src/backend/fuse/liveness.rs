@@ -6,9 +6,11 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 /// This thread waits for locks that commands hold, which looks like waiting for the disk.
 pub const NOTICES_THREAD: &str = "notices";
 
+/// False too once the mount has gone.
 pub fn has_request(device: &Fd) -> bool {
     let device = &mut [PollFd::new(device, PollFlags::IN)];
-    rustix::event::poll(device, Some(&Timespec::default())) != Ok(0)
+    rustix::event::poll(device, Some(&Timespec::default())) == Ok(1)
+        && device[0].revents() == PollFlags::IN
 }
 
 /// Whether any thread is in uninterruptible sleep. The others may well be waiting for that one.
