@@ -156,6 +156,6 @@ fn finish(work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {
     })
 }
 
-fn milliseconds(text: &str) -> Result<u64, &'static str> {
+pub fn milliseconds(text: &str) -> Result<u64, &'static str> {
     units::duration(text, units::SECOND).map(|time| time.as_millis() as u64)
 }

@@ -6,6 +6,7 @@ mod exec;
 mod generate;
 mod job;
 mod logs;
+mod ports;
 mod ps;
 mod relay;
 mod signals;
@@ -52,6 +53,10 @@ enum Command {
     Ps(ps::Ps),
     /// Signal every process of a job
     Kill(ps::Kill),
+    /// List the ports that jobs listen on, or wait for one
+    Ports(ports::Ports),
+    /// Pass local connections on to a port in the sandbox
+    Forward(ports::Forward),
     /// Copy files and directories into or out of the workspace
     Cp(cp::Cp),
     /// Show the backend, the workers, their protections, jobs and unsynced changes
@@ -74,6 +79,8 @@ impl Command {
             Self::Logs(logs) => logs.run(),
             Self::Ps(ps) => ps.run(),
             Self::Kill(kill) => kill.run(),
+            Self::Ports(ports) => ports.run(),
+            Self::Forward(forward) => forward.run(),
             Self::Cp(cp) => cp.run(),
             Self::Status(status) => status.run(),
             Self::Health(health) => health.run(),

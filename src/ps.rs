@@ -10,6 +10,8 @@ use rpcd::api::{Job, JobList, JobState, Leftover, Reason, SignalRequest, job_pat
 
 use crate::client::{Target, printable};
 
+const HEADING: [&str; 7] = ["ID", "PID", "STATUS", "TIME", "CPU", "MEMORY", "COMMAND"];
+
 #[derive(Args)]
 pub struct Ps {
     /// Also show jobs that ended lately and left nothing running
@@ -49,21 +51,28 @@ impl Ps {
         let text = match self {
             Self { json: true, .. } => serde_json::to_string_pretty(&list)? + "\n",
             Self { quiet: true, .. } => list.jobs.iter().map(|j| printable(&j.id) + "\n").collect(),
-            _ => table(&list.jobs),
+            _ => table(HEADING, list.jobs.iter().flat_map(rows_of)),
         };
-        match std::io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(ExitCode::SUCCESS),
-        }
+        print(&text)
     }
 }
 
-fn table(jobs: &[Job]) -> String {
-    let heading = ["ID", "PID", "STATUS", "TIME", "CPU", "MEMORY", "COMMAND"].map(str::to_owned);
-    let rows: Vec<_> = std::iter::once(heading).chain(jobs.iter().flat_map(rows_of)).collect();
+/// A reader that has left is no failure.
+pub fn print(text: &str) -> anyhow::Result<ExitCode> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+pub fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let rows: Vec<_> = std::iter::once(heading.map(str::to_owned)).chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [_; 7] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    let line = |row: &[String; 7]| {
+    let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
         format!("{}\n", cells.collect::<String>().trim_end())
     };

@@ -18,6 +18,9 @@ const CHECKS = [
   "ignored_auth",
 ];
 
+// The first never ends, and the others would be about this machine's own ports.
+const LEFT_OUT = /^.api.(changes|ports.)/;
+
 async function installSchemathesis() {
   const dir = join(CHECKOUT, `target/tools/schemathesis-${VERSION}`);
   const program = join(dir, "bin/schemathesis");
@@ -51,13 +54,20 @@ test("the API keeps to its OpenAPI document", needs("python3"), async (t) => {
         "--seed",
         String(setting("SEED", 1)),
       ],
-      // That stream never ends.
-      ...["--exclude-path", "/api/changes", "--suppress-health-check", "all", "--request-timeout", "60", "--no-color"],
+      ...[
+        "--exclude-path-regex",
+        LEFT_OUT.source,
+        "--suppress-health-check",
+        "all",
+        "--request-timeout",
+        "60",
+        "--no-color",
+      ],
     ],
     { cwd: scratch(t), env: { ...process.env, NO_PROXY: "127.0.0.1" } },
   );
   const { paths } = await (await daemon.fetch("/api/openapi.json")).json();
-  const operations = Object.values(paths).flatMap(Object.keys).length;
-  assert.match(succeeded("schemathesis", result), new RegExp(`Tested: ${operations - 1}\\b`));
+  const operations = Object.keys(paths).flatMap((path) => (LEFT_OUT.test(path) ? [] : Object.keys(paths[path])));
+  assert.match(succeeded("schemathesis", result), new RegExp(`Tested: ${operations.length}\\b`));
   assert.equal((await daemon.info()).workers.rpcd.restarts, 0);
 });

@@ -85,7 +85,7 @@ fn group_of(pid: Pid) -> Option<Pid> {
     getpgid(Some(pid)).ok().filter(|group| group.as_raw() > 1 && *group != getpgrp())
 }
 
-fn stat(pid: Pid) -> Option<Stat> {
+pub fn stat(pid: Pid) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 

@@ -237,6 +237,7 @@ impl Job<'_> {
                 answer::<Resize>(&call, self.input.resize(size))
             }
             Request::Start(_) | Request::Inspect(_) | Request::List(_) | Request::Count(_) => {}
+            Request::ListPorts(_) | Request::ConnectPort(_) => {}
         }
     }
 

@@ -10,7 +10,7 @@
 //! |---|---|
 //! | `pool` | execd's own loop |
 //! | `keeper`, `clerk`, `witness` | The processes that it forks |
-//! | `start`, `job`, `route` | A new job, its life, and calls about other jobs |
+//! | `start`, `job`, `route`, `ports` | A new job, its life, and calls about other jobs |
 //! | `launch`, `processes`, `input`, `output`, `followers` | The parts of a running job |
 //! | `registry`, `record`, `log` | What is kept of jobs |
 
@@ -28,6 +28,7 @@ mod launch;
 mod log;
 mod output;
 mod pool;
+mod ports;
 mod processes;
 mod record;
 mod registry;

@@ -9,8 +9,10 @@ use ipc::jobs::{
     CloseStdin, Count, Dispose, Error, Follow, Info, Inspect, List, Read, Reply, Request, Resize,
     Signal, StdinState, Write,
 };
+use ipc::ports::{ConnectPort, ListPorts};
 
 use crate::followers::{Followers, Wanted};
+use crate::ports;
 use crate::record::Record;
 use crate::registry::{Found, Registry};
 use crate::reply::{answer, refuse};
@@ -26,6 +28,13 @@ pub fn serve(registry: &Registry<'_>, request: Request, mut call: Channel) {
             return list(registry, &mut call).unwrap_or_else(|error| refuse(&call, failed(error)));
         }
         Request::Count(_) => return answer::<Count>(&call, registry.figures().map_err(failed)),
+        Request::ListPorts(wanted) => {
+            let unread = |error| Error::Failed(format!("cannot list the ports: {error}"));
+            return answer::<ListPorts>(&call, ports::list(registry, wanted).map_err(unread));
+        }
+        Request::ConnectPort(ConnectPort { port }) => {
+            return answer::<ConnectPort>(&call, Ok(ports::connect(*port)));
+        }
         Request::Inspect(Inspect { id }) => {
             let info = inspect(registry, id).map_err(failed);
             return answer::<Inspect>(&call, info.and_then(|info| info.ok_or(Error::Unknown)));

@@ -19,7 +19,7 @@ use crate::{descendants, identity, sys};
 /// For a machine that creates processes faster than they can be looked at.
 const MAX_CHASE: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mark(u64);
 
 impl Mark {
@@ -50,7 +50,7 @@ impl Mark {
                 }
                 _ => identity::as_workspace_user(|| descendants::all_pids().collect()),
             };
-            for pid in pids.into_iter().filter(|&pid| self.is_on(pid)) {
+            for pid in pids.into_iter().filter(|&pid| Self::of(pid) == Some(self)) {
                 // Stopped, it keeps its children, which may bear the mark of a daemon within the job.
                 let _ = sys::kill(pid.as_raw(), libc::SIGSTOP);
                 let _ = descendants::kill_below(vec![pid]);
@@ -60,10 +60,13 @@ impl Mark {
         killed.len()
     }
 
-    fn is_on(self, pid: Pid) -> bool {
-        identity::as_workspace_user(|| Limits::from_file(format!("/proc/{pid}/limits"))).is_ok_and(
-            |limits| matches!(limits.max_file_locks.soft_limit, LimitValue::Value(n) if n == self.0),
-        )
+    pub fn of(pid: Pid) -> Option<Self> {
+        let limits =
+            identity::as_workspace_user(|| Limits::from_file(format!("/proc/{pid}/limits")));
+        match limits.ok()?.max_file_locks.soft_limit {
+            LimitValue::Value(limit) => Some(Self(limit)),
+            LimitValue::Unlimited => None,
+        }
     }
 }
 

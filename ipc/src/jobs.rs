@@ -8,7 +8,9 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::Fd;
 use crate::call::Call;
+use crate::ports::{ConnectPort, ListPorts, Listener, Unreachable};
 
 /// The longest id, and the longest label.
 pub const MAX_NAME_BYTES: usize = 1024;
@@ -31,6 +33,8 @@ crate::calls! {
         CloseStdin -> ();
         Resize -> ();
         Dispose -> ();
+        ListPorts -> Vec<Listener>;
+        ConnectPort -> Result<Fd, Unreachable>;
     }
 }
 

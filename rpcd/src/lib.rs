@@ -28,7 +28,7 @@ use ipc::control::{Order, Report, Status};
 use ipc::link::Dialer;
 
 use crate::daemon::Daemon;
-pub use crate::http::dial;
+pub use crate::http::{dial, tunnel};
 pub use crate::jobs::signal_number;
 
 /// Serves until the supervisor says stop. The process is already confined.

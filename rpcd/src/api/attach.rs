@@ -149,7 +149,7 @@ pub async fn attach(
     }))
 }
 
-fn require_websocket(request: &Request) -> Result<()> {
+pub fn require_websocket(request: &Request) -> Result<()> {
     let wanted = upgrade::is_websocket(request.headers());
     wanted.then_some(()).ok_or_else(|| Problem::invalid("this route requires a websocket upgrade"))
 }

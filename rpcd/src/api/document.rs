@@ -9,7 +9,7 @@ use super::attach::{self, Control, Notice};
 use super::file_types::FileKind;
 use super::job_types::Stream;
 use super::problem::Problem;
-use super::{changes, files, jobs, output, result};
+use super::{changes, files, jobs, output, ports, result};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -29,6 +29,9 @@ use super::{changes, files, jobs, output, result};
         result::result,
         attach::exec,
         attach::attach,
+        ports::list,
+        ports::wait,
+        ports::connect,
         files::read,
         files::write,
         files::remove,

@@ -12,6 +12,7 @@ mod files;
 mod job_types;
 mod jobs;
 mod output;
+mod ports;
 mod problem;
 mod request;
 mod result;
@@ -26,6 +27,7 @@ use axum::routing::{get, post, put};
 pub use file_types::{FileInfo, FileKind, Listing};
 pub use job_types::*;
 pub use jobs::job_path;
+pub use ports::{Port, PortList};
 pub use problem::{Code, Problem};
 pub use result::JobResult;
 
@@ -46,9 +48,12 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
         .route("/api/jobs/{id}/signal", post(jobs::signal))
         .route("/api/jobs/{id}/stdin", post(jobs::write_stdin).delete(jobs::close_stdin))
         .route("/api/jobs/{id}/terminal", put(jobs::resize))
+        .route("/api/ports", get(ports::list))
+        .route("/api/ports/{port}/connect", get(ports::connect))
         .route_layer(map_request(request::refuse_query));
     plain
         .route("/api/openapi.json", get(document::openapi))
+        .route("/api/ports/{port}", get(ports::wait))
         .route("/api/jobs", post(jobs::start))
         .route("/api/jobs/{id}/attach", get(attach::attach))
         .route("/api/jobs/{id}/events", get(output::events))
@@ -67,5 +72,8 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
 /// Whether errors on this path are JSON.
 pub(crate) fn owns(path: &str) -> bool {
     let section = path.strip_prefix("/api/").and_then(|rest| rest.split('/').next());
-    matches!(section, Some("openapi.json" | "exec" | "run" | "jobs" | "files" | "changes"))
+    matches!(
+        section,
+        Some("openapi.json" | "exec" | "run" | "ports" | "jobs" | "files" | "changes")
+    )
 }

@@ -2,6 +2,7 @@
 
 pub mod dial;
 pub mod socket;
+pub mod tunnel;
 pub mod upgrade;
 
 use axum::Extension;
