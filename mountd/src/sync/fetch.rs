@@ -207,8 +207,9 @@ fn select(
         drained
     };
     let to_wire = |path: &str| endpoint.mount_point.to_wire(path);
-    let is_pack = fetch.pack.is_some();
-    let span = Span { after: &fetch.after, through: &target, to_wire: &to_wire, is_pack };
+    let (is_pack, is_bounded) = (fetch.pack.is_some(), fetch.through.is_some());
+    let span =
+        Span { after: &fetch.after, through: &target, to_wire: &to_wire, is_pack, is_bounded };
     let block_cursor = host.select(&mut txn.index, &span, take)?;
     let (entry_count, applied_cursor) = (items.len() as u64, endpoint.applied(host));
     Ok((items, Window { target, block_cursor, drained, entry_count, applied_cursor }))

@@ -16,6 +16,8 @@ pub struct Span<'a> {
     pub to_wire: &'a dyn Fn(&str) -> String,
     /// The caller may stop after a look at the count.
     pub is_pack: bool,
+    /// The caller named the window's end, so it may stop after any entry.
+    pub is_bounded: bool,
 }
 
 /// One entry. Its rev is below its row's when it has to go before another.
@@ -70,7 +72,10 @@ impl Host {
         let end = if is_drained { span.through.clone() } else { last };
         rows.note_seen(Rev(end.rev).max(self.fetched.through));
         (self.offered, self.selected) = (self.offered.max(Rev(end.rev)), selected);
-        (self.connection.offered, self.connection.is_pack) = (Rev(end.rev), span.is_pack);
+        // A pull after a command gives up while a push is unfinished.
+        self.connection.is_unsure = span.is_pack || self.applied.path.is_some();
+        self.connection.offered = Rev(end.rev);
+        self.may_be_cut_short = span.is_bounded || self.connection.is_unsure;
         Ok(end)
     }
 
@@ -223,7 +228,7 @@ impl<T: Table, F: FnMut(Offer<'_>) -> bool> Selection<'_, T, F> {
         let state = match self.rows.get(path)? {
             None => Above::Dir,
             Some(row) if self.host.has(&row) => self.once_told(&row),
-            Some(row) if self.may_be_symlink(&row, row.rev <= self.rows.seen_rev()) => {
+            Some(row) if self.host.may_hold_symlink(&row, row.rev <= self.rows.seen_rev()) => {
                 Above::Perilous
             }
             Some(_) => Above::Unsure,
@@ -235,15 +240,9 @@ impl<T: Table, F: FnMut(Offer<'_>) -> bool> Selection<'_, T, F> {
     fn once_told(&self, row: &Row) -> Above {
         match row.version {
             Version::Dir { .. } => Above::Dir,
-            _ if self.may_be_symlink(row, true) => Above::Closed,
+            _ if self.host.may_hold_symlink(row, true) => Above::Closed,
             _ => Above::Unsure,
         }
-    }
-
-    fn may_be_symlink(&self, row: &Row, may_have_row: bool) -> bool {
-        let is_symlink = |past: &Past| matches!(past.summary, Summary::Symlink { .. });
-        (may_have_row && matches!(row.version, Version::Symlink { .. }))
-            || self.host.may_know(row).iter().any(is_symlink)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ipc::workspace::{Cursor, SessionId};
 use serde::{Deserialize, Serialize};
+use store::version::{Summary, Version};
 use store::{Origin, Past, Result, Rev, Row, Table};
 
 use super::Rule;
@@ -38,6 +39,8 @@ pub struct Host {
     pub(super) selected: Rev,
     /// The end of that window, if a push has followed it on its connection. It was probably read.
     pub(super) taken: Rev,
+    /// Even then, the host may have stopped before its end.
+    pub(super) may_be_cut_short: bool,
     pub(super) fetched: Proof,
     /// Echoes of this much come no later than the next whole push.
     pub(super) due: Proof,
@@ -84,9 +87,9 @@ pub(super) struct Connection {
     pub since: Rev,
     /// The end of the latest window that it was given.
     pub offered: Rev,
-    /// The host may have asked for that one only to count its entries.
+    /// The host may have left that one unread, with no cut.
     #[serde(default)]
-    pub is_pack: bool,
+    pub is_unsure: bool,
 }
 
 /// What a fetch has shown about a directory of copies in doubt.
@@ -283,7 +286,8 @@ impl Host {
             if *cursor > self.highest {
                 (self.answered, self.due) = (self.due, self.fetched);
                 self.has_pushed_since_fetch = true;
-                if !had_entries && self.connection.offered > Rev::START {
+                let is_read = self.connection.offered > Rev::START && !self.connection.is_unsure;
+                if !had_entries && is_read {
                     self.reader = Reader::ThisHost;
                 }
             }
@@ -310,6 +314,12 @@ impl Host {
 
     pub(super) fn was_offered(&self, row: &Row) -> bool {
         row.origin == Origin::Local && row.rev <= self.offered
+    }
+
+    pub(super) fn may_hold_symlink(&self, row: &Row, may_have_row: bool) -> bool {
+        let is_symlink = |past: &Past| matches!(past.summary, Summary::Symlink { .. });
+        (may_have_row && matches!(row.version, Version::Symlink { .. }))
+            || self.may_know(row).iter().any(is_symlink)
     }
 
     /// The earlier versions that the host may hold or echo, oldest first.

@@ -16,18 +16,24 @@
 //! 5. Its own writes get a new time. A move keeps the time, and gives one rev to the new path and to
 //!    the delete of the old one. A delete has `prior`, unless it comes from moving a directory.
 //! 6. When the daemon reports a push cursor below its own, it pushes everything, old deletes included.
+//! 7. It pushes a deleted path that now leads through a symlink as the node there: an *alias*.
 //!
 //! # What the daemon does about it
 //!
-//! The five [`Rule`]s. `host` has what is known of the host, `fetch` and `push` the two directions.
+//! The five [`Rule`]s. `host` has what is known of the host, `fetch` and `push` the two directions,
+//! and `receive` what comes before a push is planned. `model` checks them all.
 
 mod fetch;
 mod host;
+#[cfg(test)]
+mod model;
 mod push;
+mod receive;
 
 pub use self::fetch::{Offer, Offered, Span};
 pub use self::host::{Host, Verdict};
-pub use self::push::{Pushed, Sender};
+pub use self::push::Sender;
+pub use self::receive::Pushed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {

@@ -1,28 +1,15 @@
 //! Which entries of a push change the tree, and what is kept of the versions that they displace.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use ipc::workspace::{Cursor, Hash, SessionId};
+use ipc::workspace::{Cursor, SessionId};
 use store::version::{Summary, Version};
 use store::{Keep, Origin, Past, Result, Rev, Row, Step, Table, path};
 
-use super::{Host, Rule};
+use super::{Host, Pushed, Rule};
 
 /// Of a directory that is made only because something in it is.
 const PARENT_MODE: u32 = 0o755;
-
-/// A checked entry.
-#[derive(Clone, Debug)]
-pub struct Pushed {
-    /// The host's rev, and the path as on the wire.
-    pub cursor: Cursor,
-    pub path: String,
-    pub version: Version,
-    pub mtime_ms: i64,
-    /// For a delete: which version the host deleted, if it says.
-    pub prior: Option<Hash>,
-}
 
 #[derive(Clone, Copy)]
 pub enum Sender<'a> {
@@ -65,16 +52,7 @@ impl Host {
         let mut cursor = None;
         if let Sender::Host(session, given) = sender {
             cursor = Some(given);
-            self.connect(session, rows);
-            if entries.is_empty() || !self.connection.is_pack {
-                self.taken = self.taken.max(self.connection.offered);
-            }
-            let twins = twins(&entries);
-            if self.is_another(rows, given, &entries, &twins)? {
-                self.doubt(rows)?;
-                (self.highest, self.floor) = Default::default();
-            }
-            self.drop_aliases(rows, &mut entries, &twins)?;
+            self.receive(rows, session, given, &mut entries)?;
         }
         // Deletes commute, and a directory's is judged by what those of its contents have left.
         for run in entries.chunk_by_mut(|a, b| a.version.is_deleted() && b.version.is_deleted()) {
@@ -83,7 +61,7 @@ impl Host {
         let (deletes, others): (Vec<&Pushed>, _) =
             entries.iter().partition(|entry| entry.version.is_deleted());
         let mut revs: HashSet<_> = deletes.iter().map(|entry| entry.cursor.rev).collect();
-        // A file or symlink shares its rev only when it was moved, so the last block may have begun a move.
+        // The last block may have ended in the middle of a move.
         revs.extend(self.highest.path.as_ref().map(|_| self.highest.rev));
         let moved = others.iter().filter(|entry| revs.contains(&entry.cursor.rev));
         let moved = moved.map(|entry| (entry.version.summary(), entry.mtime_ms)).collect();
@@ -91,8 +69,9 @@ impl Host {
         let remnants = self.remnants.clone();
         #[rustfmt::skip]
         let mut planner = Planner {
-            host: self, rows, cursor, found, moved, planned, shared_dirs, inhabited, remnants, steps, doubted,
-};
+            host: self, rows, cursor, found, moved, planned, shared_dirs, inhabited, remnants,
+            steps, doubted,
+        };
         for entry in entries {
             planner.plan(entry, revs.contains(&entry.cursor.rev))?;
         }
@@ -104,80 +83,6 @@ impl Host {
         self.remnants = remnants;
         Ok((steps, doubted))
     }
-
-    /// A host goes on from its cursor, or repeats itself. Another does neither.
-    fn is_another(
-        &self,
-        rows: &impl Table,
-        cursor: &Cursor,
-        entries: &[&Pushed],
-        twins: &HashSet<&str>,
-    ) -> Result<bool> {
-        if cursor.path.is_none() && *cursor < self.floor {
-            return Ok(true);
-        }
-        for entry in entries.iter().filter(|entry| entry.cursor <= self.highest) {
-            if entry.path.is_empty() && entry.version.is_dir() {
-                // Each host makes the workspace's directory at a time of its own.
-                if rows.get("")?.is_some_and(|row| row.mtime_ms != entry.mtime_ms) {
-                    return Ok(true);
-                }
-            }
-            if entry.version.is_dir() || entry.version.is_deleted() || twins.contains(&*entry.path)
-            {
-                continue;
-            }
-            let is_known = rows.get(&entry.path)?.map_or(self.is_refilling, |row| {
-                let pushed = entry.version.summary();
-                let known = row.past.iter().map(|past| past.summary);
-                known.chain([row.version.summary()]).any(|it| it.equals_but_for_mode(&pushed))
-            });
-            if !is_known {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    /// Where a deleted path now leads through a symlink to a node, the host sends that node under both
-    /// paths. Applying the second would put a directory in the symlink's place.
-
-    fn drop_aliases(
-        &self,
-        rows: &impl Table,
-        entries: &mut Vec<&Pushed>,
-        twins: &HashSet<&str>,
-    ) -> Result<()> {
-        if twins.is_empty() {
-            return Ok(());
-        }
-        let is_symlink = |version: &Version| matches!(version, Version::Symlink { .. });
-        let mut links: HashMap<_, _> =
-            entries.iter().map(|it| (&*it.path, is_symlink(&it.version))).collect();
-        for dir in twins.iter().flat_map(|twin| path::ancestors(twin)) {
-            if let Entry::Vacant(link) = links.entry(dir) {
-                let row = rows.get(dir)?.filter(|row| self.has(row) || self.was_offered(row));
-                link.insert(row.is_some_and(|row| is_symlink(&row.version)));
-            }
-        }
-        // A resumed push may leave out the symlink.
-        let is_old = |entry: &Pushed| entry.cursor <= self.highest && !self.is_refilling;
-        entries.retain(|it| {
-            !twins.contains(&*it.path)
-                || !(is_old(it) || path::ancestors(&it.path).any(|dir| links[dir]))
-        });
-        Ok(())
-    }
-}
-
-/// The paths whose entries differ from another only in the path.
-fn twins<'a>(entries: &[&'a Pushed]) -> HashSet<&'a str> {
-    let mut first = HashMap::new();
-    let live = entries.iter().filter(|entry| !entry.version.is_deleted());
-    let pairs = live.filter_map(|it| {
-        Some([first.insert((it.cursor.rev, it.mtime_ms, &it.version), &*it.path)?, &*it.path])
-    });
-    pairs.flatten().collect()
 }
 
 impl<T: Table> Planner<'_, T> {
@@ -190,7 +95,9 @@ impl<T: Table> Planner<'_, T> {
         match row {
             Some(row) if row.version == entry.version || is_root_dir => self.agree(entry, row),
             _ if entry.version.is_deleted() => self.delete(entry, row),
-            Some(row) if self.is_echo(entry, &row, is_moved) => {
+            Some(row)
+                if self.is_echo(entry, &row, is_moved || self.is_moved_back(entry, &row)?) =>
+            {
                 self.note_held(row, entry.version.summary(), entry.mtime_ms)
             }
             _ => self.put(entry, row),
@@ -231,6 +138,18 @@ impl<T: Table> Planner<'_, T> {
         !is_moved && self.host.may_know(row).iter().any(is_same)
     }
 
+    /// A host that read a file's delete and applied it has no echo of the file. It has moved it back,
+    /// and may have no other copy.
+    fn is_moved_back(&self, entry: &Pushed, row: &Row) -> Result<bool> {
+        let was_read =
+            row.version.is_deleted() && row.rev <= self.host.taken && !self.host.may_be_cut_short;
+        if !was_read || entry.version.is_dir() || self.host.may_know(row).len() != 1 {
+            return Ok(false);
+        }
+        let parent = self.rows.get(path::split(&row.path).0)?;
+        Ok(parent.is_some_and(|parent| parent.version.is_dir() && parent.rev < row.rev))
+    }
+
     /// The host has shown that it holds this and not the row's version, which stays and is offered.
     fn note_held(&mut self, mut row: Row, summary: Summary, mtime_ms: i64) -> Result<()> {
         if row.origin == Origin::Local && row.rev <= self.rows.seen_rev() {
@@ -248,7 +167,7 @@ impl<T: Table> Planner<'_, T> {
             None if self.planned.get(&entry.path).is_none_or(Option::is_none) => {}
             Some(row) if self.cursor.is_some() => match self.keep_if_deleted(entry, &row) {
                 Some(keep) => {
-                    self.remnants.extend((!is_emptied).then(|| row.path.clone()));
+                    self.note_emptied(&row.path, is_emptied);
                     self.add_step(row.path, Version::Deleted, 0, keep, row.rev);
                 }
                 None => self.note_held(row, Summary::Deleted, 0)?,
@@ -267,11 +186,18 @@ impl<T: Table> Planner<'_, T> {
                 is_emptied = false;
                 continue;
             }
-            self.remnants
-                .extend((!is_emptied && self.holds_dir(&path, row.as_ref())).then(|| path.clone()));
+            self.note_emptied(&path, is_emptied || !self.holds_dir(&path, row.as_ref()));
             self.displace(path, Version::Deleted, 0, row.as_ref());
         }
         Ok(is_emptied)
+    }
+
+    fn note_emptied(&mut self, dir: &str, is_emptied: bool) {
+        if is_emptied {
+            self.remnants.remove(dir);
+        } else {
+            self.remnants.insert(dir.to_owned());
+        }
     }
 
     /// Tries again to delete the directories that earlier blocks could not.
