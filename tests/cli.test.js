@@ -219,10 +219,9 @@ describe("cp", () => {
 
   test("a symlink named as the destination is never replaced", async (t) => {
     const { daemon, local, attempt } = await start(t, { seed: "mkdir rel; ln -s rel current; echo new > f" });
-    for (const to of ["current", "current/"]) {
-      assert.equal((await attempt(`echo x > x; computerd cp x :${to}`)).code, 1);
-    }
-    assert.match((await attempt("computerd cp x :current")).stderr, /symlink to rel/);
+    await local("echo x > x; computerd cp x :current; computerd cp x :current/y");
+    assert.equal(await daemon.sh("ls rel; ln -s f to-file"), "x\ny\n");
+    assert.match((await attempt("computerd cp x :to-file")).stderr, /symlink to f/);
     assert.equal(await daemon.sh("readlink current"), "rel\n");
     await local("ln -s /proc/self/fd/1 out; ln -s x link; ln -s nowhere dangling");
     assert.equal(await local("computerd cp :f out | cat; computerd cp :f out > got; cat got"), "new\nnew\n");

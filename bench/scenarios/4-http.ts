@@ -10,12 +10,12 @@ import type { Scenario } from "../scenario.ts";
 const COLUMNS = ["disk", "fuse", "shim"] as const;
 
 /** Runs outside the sandbox, as a user's shell would. */
-function outside({ daemon }: Sandbox, source: string): Promise<string> {
+export function outside({ daemon }: Sandbox, source: string): Promise<string> {
   daemon.provide(BINARY, "computerd");
   return sh(source, { cwd: daemon.tmp, env: { PATH: daemon.env.PATH, PORT: String(daemon.port) } });
 }
 
-const time = async (sandbox: Sandbox, source: string) =>
+export const time = async (sandbox: Sandbox, source: string) =>
   Number(await outside(sandbox, `fsbench time ${quote(`set -e; ${source}`)}`));
 
 export default [

@@ -44,11 +44,17 @@ fn repeat_all(repeats: &[Repeat], mount_point: &Path) -> io::Result<()> {
     }
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
     let stage = fs::openat2(&root, STAGE, directory, Mode::empty(), resolve).ok();
-    for Repeat { path, action } in repeats {
+    let locate = |path: &str| {
         let (parent, name) = path.rsplit_once('/').unwrap_or((".", path));
+        let dir = fs::openat2(&root, parent, directory, Mode::empty(), resolve).ok()?;
+        Some((dir, name.to_owned()))
+    };
+    for Repeat { path, action, moved_from } in repeats {
         // One fails when a command has got there first, and its own change raised the event.
-        if let Ok(dir) = fs::openat2(&root, parent, directory, Mode::empty(), resolve) {
-            let _ = repeat(&dir, name, *action, stage.as_ref());
+        let Some((dir, name)) = locate(path) else { continue };
+        let source = moved_from.as_deref().and_then(locate);
+        if source.is_none_or(|(from, old)| fs::renameat(from, old, &dir, &name).is_err()) {
+            let _ = repeat(&dir, &name, *action, stage.as_ref());
         }
     }
     Ok(())

@@ -21,6 +21,8 @@ pub enum Request {
 pub struct Repeat {
     pub path: String,
     pub action: Action,
+    /// The change was a move from there. `action` stands in for one that cannot be repeated.
+    pub moved_from: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,11 +1,14 @@
 //! Calls from rpcd to mountd. [`Request`] gives the types of what follows each.
 
+mod files;
+
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use self::files::*;
 use crate::codec::Fd;
 
 /// Files are cut into chunks of this size; only the last is shorter.
@@ -35,6 +38,13 @@ crate::calls! {
         ListDirectory -> (), items Listed;
         Write -> FileInfo, inputs Whole;
         Remove -> ();
+        ListPage -> Page;
+        ReadLines -> Lines;
+        ReplaceText -> Replaced;
+        Move -> FileInfo;
+        Search -> Found;
+        Pack -> Fd, items Whole;
+        Unpack -> Unpacked, inputs Whole;
         Watch -> Changes, items Changes;
     }
 }
@@ -90,41 +100,6 @@ pub struct GetStats;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MakeCheckpoint;
 
-/// Here and below, `path` is relative to the workspace. `range` is cut to the file's size.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ReadFile {
-    pub path: String,
-    pub range: ByteRange,
-}
-
-/// The entries come sorted by name, up to an `End`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ListDirectory {
-    pub path: String,
-}
-
-/// Creates or replaces a node in one step, and makes its parents. For a file the caller closes
-/// `content` and then sends [`Whole`]; without that nothing changes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Write {
-    pub path: String,
-    pub node: NewNode,
-    pub mode: Option<u32>,
-    pub mtime_ms: Option<i64>,
-    pub precondition: Precondition,
-    /// Who asked, for the log.
-    pub caller: String,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Remove {
-    pub path: String,
-    pub recursive: bool,
-    pub precondition: Precondition,
-    /// Who asked, for the log.
-    pub caller: String,
-}
-
 /// Goes on for as long as the caller listens. The reply comes at once and may be empty.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Watch {
@@ -154,6 +129,10 @@ pub enum ErrorKind {
     /// The path holds a node of the wrong type, or a directory that is not empty.
     Conflict,
     PreconditionFailed,
+    /// The text to replace is not in the file.
+    TextNotFound,
+    /// It is there more than once.
+    TextAmbiguous,
     /// What came after a cursor is no longer known.
     Gone,
     /// Too many calls are in progress. Nothing was done, so the call may be made again.
@@ -295,89 +274,6 @@ pub struct Checkpoint {
     pub size_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum ByteRange {
-    Span { start: u64, length: u64 },
-    Last(u64),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Whole;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Listed {
-    Entries(Vec<FileInfo>),
-    /// With how many were left out, since a name or a target is not UTF-8.
-    End {
-        omitted: u64,
-    },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum NewNode {
-    /// `content` is a socket.
-    File {
-        content: Fd,
-    },
-    Dir,
-    Symlink {
-        target: String,
-    },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum FileKind {
-    File,
-    Dir,
-    Symlink,
-    Other,
-}
-
-/// A node itself: symlinks are never followed.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct FileInfo {
-    pub name: String,
-    pub kind: FileKind,
-    pub mode: u32,
-    pub size: u64,
-    pub mtime_ms: i64,
-    pub target: Option<String>,
-    /// Changes whenever the node does. Opaque, in printable ASCII with no space, comma or quote.
-    pub etag: String,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Opened {
-    pub info: FileInfo,
-    /// A socket, if there are bytes to read. They cross bare, which spares copies, and the caller
-    /// gets no hold on the file itself.
-    pub content: Option<Fd>,
-}
-
-/// What must hold of a path at the moment when it is changed. The default always holds.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Precondition {
-    pub if_match: Option<Etags>,
-    pub if_none_match: Option<Etags>,
-    /// The latest `mtime_ms` that the node may have, if there is one.
-    pub unmodified_since_ms: Option<i64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Etags {
-    Any,
-    OneOf(Vec<String>),
-}
-
-impl Etags {
-    pub fn matches(&self, node: &FileInfo) -> bool {
-        match self {
-            Self::Any => true,
-            Self::OneOf(etags) => etags.contains(&node.etag),
-        }
-    }
-}
-
 impl Precondition {
     /// `current` is what is at `path` now.
     pub fn check(&self, path: &str, current: Option<&FileInfo>) -> Reply<()> {
@@ -404,6 +300,8 @@ pub struct Changes {
     /// Where to resume after all of these.
     pub cursor: u64,
     pub paths: Vec<ChangedPath>,
+    /// No more paths were waiting.
+    pub is_caught_up: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

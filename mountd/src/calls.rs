@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags};
 use store::tree::{descriptor_share, time_from_ms};
 use store::{Error, Result, Rev, Store};
 
-use crate::files::{self, on_path};
+use crate::files::{self, Caller, Last, Paths};
 use crate::sync::fetch::Fetching;
 use crate::sync::{Endpoint, push};
 
@@ -23,7 +23,7 @@ const DESCRIPTORS_PER_CALL: usize = 4;
 /// A busy command's writes are reported together.
 const GATHER_MS: i64 = 50;
 
-pub fn serve(endpoint: &Arc<Endpoint>, calls: &Acceptor) -> io::Result<()> {
+pub fn serve(endpoint: &Arc<Endpoint>, paths: &Arc<Paths>, calls: &Acceptor) -> io::Result<()> {
     let (running, limit) = (Arc::new(()), MAX_CALLS.min(descriptor_share() / DESCRIPTORS_PER_CALL));
     let mut rpcd = None;
     loop {
@@ -41,9 +41,9 @@ pub fn serve(endpoint: &Arc<Endpoint>, calls: &Acceptor) -> io::Result<()> {
             let _ = refuse(&call, &wire::Error { kind: ErrorKind::Busy, message, path: None });
             continue;
         }
-        let (endpoint, running) = (endpoint.clone(), running.clone());
+        let (endpoint, paths, running) = (endpoint.clone(), paths.clone(), running.clone());
         let spawned = std::thread::Builder::new().name("call".into()).spawn(move || {
-            if let Err(error) = answer(&endpoint, &mut call).map_err(to_wire) {
+            if let Err(error) = answer(&endpoint, &paths, &mut call).map_err(to_wire) {
                 // This fails when the error is that the caller has gone.
                 if refuse(&call, &error).is_ok()
                     && matches!(error.kind, ErrorKind::Failed | ErrorKind::NoSpace)
@@ -59,7 +59,7 @@ pub fn serve(endpoint: &Arc<Endpoint>, calls: &Acceptor) -> io::Result<()> {
     }
 }
 
-fn answer(endpoint: &Endpoint, channel: &mut Channel) -> Result<()> {
+fn answer(endpoint: &Endpoint, paths: &Paths, channel: &mut Channel) -> Result<()> {
     let store = &*endpoint.store;
     match &channel.recv()? {
         Request::GetWatermarks(call) => {
@@ -99,24 +99,57 @@ fn answer(endpoint: &Endpoint, channel: &mut Channel) -> Result<()> {
         }
         Request::GetStats(call) => reply(call, endpoint.stats(), channel),
         Request::MakeCheckpoint(call) => reply(call, store.checkpoint()?, channel),
-        Request::ReadFile(call) => on_path("read", &call.path, |path| {
-            let (info, excerpt) = files::read(store, path, call.range)?;
-            let (near, far) = excerpt.as_ref().map(|_| UnixStream::pair()).transpose()?.unzip();
-            reply(call, Opened { info, content: far.map(Fd::new) }, channel)?;
-            excerpt.zip(near).map_or(Ok(()), |(excerpt, near)| excerpt.send_to(near))
-        }),
-        Request::ListDirectory(call) => on_path("list", &call.path, |path| {
+        Request::ReadFile(call) => {
+            paths.on("read", &call.path, Last::follow_if(call.follow), |path| {
+                let (info, excerpt) = files::read(store, path, call.range)?;
+                let (near, far) = excerpt.as_ref().map(|_| UnixStream::pair()).transpose()?.unzip();
+                reply(call, Opened { info, content: far.map(Fd::new) }, channel)?;
+                excerpt.zip(near).map_or(Ok(()), |(excerpt, near)| excerpt.send_to(near))
+            })
+        }
+        Request::ListDirectory(call) => paths.on("list", &call.path, Last::Follow, |path| {
             let mut listed = files::list(store, path)?;
             let items = Responder::to(call, channel).reply(&())?;
             listed.try_for_each(|item| Ok(items.send(&item?)?))
         }),
-        Request::Write(call) => on_path("write", &call.path, |path| {
-            let mut responder = Responder::to(call, channel);
-            let info = files::write(store, path, call, || Ok(responder.input().map(drop)?))?;
-            Ok(responder.reply(&info).map(drop)?)
-        }),
-        Request::Remove(call) => on_path("remove", &call.path, |path| {
+        Request::Write(call) => {
+            paths.on("write", &call.path, Last::follow_if(call.follow), |path| {
+                let mut responder = Responder::to(call, channel);
+                let info = files::write(store, path, call, || Ok(responder.input().map(drop)?))?;
+                Ok(responder.reply(&info).map(drop)?)
+            })
+        }
+        Request::Remove(call) => paths.on("remove", &call.path, Last::Keep, |path| {
             files::remove(store, path, call).and_then(|()| reply(call, (), channel))
+        }),
+        Request::ListPage(call) => paths.on("list", &call.path, Last::Follow, |path| {
+            reply(call, files::list_page(store, path, call, Caller::new(channel))?, channel)
+        }),
+        Request::ReadLines(call) => paths.on("read", &call.path, Last::Follow, |path| {
+            reply(call, files::read_lines(store, path, call, Caller::new(channel))?, channel)
+        }),
+        Request::ReplaceText(call) => paths.on("edit", &call.path, Last::Follow, |path| {
+            reply(call, files::replace_text(store, path, call)?, channel)
+        }),
+        Request::Move(call) => {
+            let to = paths.on("move to", &call.to, Last::Keep, |to| Ok(to.to_owned()))?;
+            paths.on("move", &call.from, Last::Keep, |from| {
+                reply(call, files::move_to(store, from, &to, call)?, channel)
+            })
+        }
+        Request::Search(call) => paths.on("search", &call.path, Last::Follow, |path| {
+            reply(call, files::search(store, path, call, Caller::new(channel))?, channel)
+        }),
+        Request::Pack(call) => paths.on("archive", &call.path, Last::Follow, |path| {
+            let (packing, (near, far)) = (files::Packing::new(store, path)?, UnixStream::pair()?);
+            let items = Responder::to(call, channel).reply(&Fd::new(far))?;
+            packing.send_to(near)?;
+            Ok(items.send(&wire::Whole)?)
+        }),
+        Request::Unpack(call) => paths.on("unpack into", &call.path, Last::Follow, |path| {
+            let mut responder = Responder::to(call, channel);
+            let unpacked = files::unpack(store, path, call, || Ok(responder.input().map(drop)?))?;
+            Ok(responder.reply(&unpacked).map(drop)?)
         }),
         Request::Watch(call) => watch(store, call, channel),
     }
@@ -130,7 +163,9 @@ fn reply<C: Call>(call: &C, reply: C::Reply, channel: &mut Channel) -> Result<()
 fn watch(store: &Store, call: &Watch, channel: &mut Channel) -> Result<()> {
     let follower = store.follow(call.after.map(Rev))?;
     let next = || store.transact(|txn| follower.next(txn));
-    let items = Responder::to(call, channel).reply(&next()?)?;
+    let first = next()?;
+    let (items, mut is_caught_up) =
+        (Responder::to(call, channel).reply(&first)?, first.is_caught_up);
     let is_behind = || store.committed_rev() > follower.cursor();
     loop {
         let has_marks = store.files.changes.wait(Duration::from_secs(1), is_behind);
@@ -139,7 +174,10 @@ fn watch(store: &Store, call: &Watch, channel: &mut Channel) -> Result<()> {
         }
         if has_marks || is_behind() || store.backend.needs_polling() {
             let changes = next()?;
-            (!changes.paths.is_empty()).then(|| items.send(&changes)).transpose()?;
+            if !changes.paths.is_empty() || (changes.is_caught_up && !is_caught_up) {
+                is_caught_up = changes.is_caught_up;
+                items.send(&changes)?;
+            }
         }
     }
 }

@@ -65,7 +65,8 @@ fn start(config: &MountdConfig) -> Result<Arc<Store>> {
     let endpoint = Arc::new(Endpoint::new(store.clone(), config));
 
     let (served, calls) = (endpoint.clone(), config.calls.clone());
-    spawn_vital("calls", move || calls::serve(&served, &calls))?;
+    let paths = Arc::new(files::Paths::new(store.files.clone(), &config.mount_point));
+    spawn_vital("calls", move || calls::serve(&served, &paths, &calls))?;
     spawn_vital("upkeep", move || {
         if let Err(error) = endpoint.settle() {
             tracing::warn!("cannot compare the workspace with the index yet: {error}");

@@ -69,6 +69,18 @@ impl Mountd {
         let _ticket = self.short.enter(1).await;
         Ok(self.open(call).await?.0)
     }
+
+    /// Like [`ask`](Self::ask), for a call on files, which may take long.
+    pub async fn ask_of_files<C: MountdCall>(&self, call: C) -> Reply<C::Reply> {
+        let _ticket = self.files.enter(1).await;
+        Ok(self.open(call).await?.0)
+    }
+
+    /// For a change that may have been made when mountd died: a repeat would find the path changed.
+    pub async fn change_once<C: MountdCall>(&self, call: C) -> Reply<C::Reply> {
+        let _ticket = self.files.enter(1).await;
+        self.call(call).await.map_err(lost)?.reply().await.map_err(lost)?
+    }
 }
 
 /// The lanes keep within what mountd takes, so it is only busy with calls that were given up while

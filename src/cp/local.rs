@@ -1,20 +1,22 @@
 //! This machine's end of a copy.
 
-use std::fs::{self, Metadata, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::path::Path;
+use std::fs::{self, Metadata};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use http_body_util::BodyExt;
-use indicatif::ProgressBar;
-use rpcd::api::{FileInfo, FileKind, Listing};
-use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, ResolveFlags, Timespec, Timestamps, openat2, utimensat,
-};
+use hyper::body::{Buf, Bytes};
+use rpcd::api::{FileInfo, FileKind};
+use rpcd::dial::Answer;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use tarball::{Entry, Kind};
+use tokio::sync::mpsc;
 
+use super::pack::mtime_ms;
 use super::remote::Remote;
-use super::{Landing, Plan, Side, Step, join};
+use super::unpack::{place, unpack};
+use super::{Landing, Plan, Report, Side, Step};
 use crate::client::printable;
 use crate::signals::{Signal, Signals};
 
@@ -23,7 +25,7 @@ pub struct Local;
 impl Side for Local {
     async fn stat(&self, path: &str) -> anyhow::Result<Option<FileInfo>> {
         match fs::symlink_metadata(path) {
-            Ok(metadata) => describe(path, String::new(), &metadata).map(Some),
+            Ok(metadata) => describe(path, &metadata).map(Some),
             Err(error)
                 if matches!(
                     error.kind(),
@@ -34,22 +36,6 @@ impl Side for Local {
             }
             Err(error) => Err(error).with_context(|| path.to_owned()),
         }
-    }
-
-    async fn list(&self, path: &str) -> anyhow::Result<Listing> {
-        let mut listing = Listing { entries: Vec::new(), omitted: 0 };
-        for entry in fs::read_dir(path)? {
-            let entry = entry?;
-            let metadata = entry.metadata()?;
-            match utf8(entry.file_name())
-                .and_then(|name| describe(&join(path, &name), name, &metadata))
-            {
-                Ok(info) => listing.entries.push(info),
-                Err(error) if error.is::<io::Error>() => return Err(error),
-                Err(_) => listing.omitted += 1,
-            }
-        }
-        Ok(listing)
     }
 
     fn follow(&self, path: &str, _: &FileInfo) -> anyhow::Result<Landing> {
@@ -63,7 +49,7 @@ impl Side for Local {
     }
 }
 
-fn describe(path: &str, name: String, metadata: &Metadata) -> anyhow::Result<FileInfo> {
+fn describe(path: &str, metadata: &Metadata) -> anyhow::Result<FileInfo> {
     let (kind, target) = match metadata.file_type() {
         kind if kind.is_file() => (FileKind::File, None),
         kind if kind.is_dir() => (FileKind::Dir, None),
@@ -71,91 +57,117 @@ fn describe(path: &str, name: String, metadata: &Metadata) -> anyhow::Result<Fil
         _ => (FileKind::Other, None),
     };
     let mode = format!("{:o}", metadata.mode() & 0o1777);
-    let mtime_ms =
-        metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
-    Ok(FileInfo { name, kind, mode, size: metadata.len(), mtime_ms, target, etag: String::new() })
+    let (name, etag, mtime_ms) = (String::new(), String::new(), mtime_ms(metadata));
+    Ok(FileInfo { name, kind, mode, size: metadata.len(), mtime_ms, target, etag })
 }
 
 fn utf8(name: std::ffi::OsString) -> anyhow::Result<String> {
     name.into_string().map_err(|name| anyhow!("{name:?} is not UTF-8, so it cannot be sent"))
 }
 
-pub async fn download(remote: &Remote, plan: &Plan) -> anyhow::Result<()> {
+pub async fn download(remote: &Remote, plan: Plan, report: &Report) -> anyhow::Result<()> {
     if let (true, [step]) = (plan.is_stream, &plan.steps[..]) {
-        let stream = fs::File::create(&step.to).with_context(|| step.to.clone())?;
-        return fill(remote, step, stream, &plan.progress).await;
+        let mut stream = fs::File::create(&step.to).with_context(|| step.to.clone())?;
+        return pass_on(
+            remote.read(&step.from).await?,
+            async |bytes| Ok(stream.write_all(&bytes)?),
+        )
+        .await;
     }
+    let size = |step: &Step| (step.info.kind != FileKind::Dir).then_some(step.info.size);
+    report.show_progress(plan.steps.iter().map(size).sum())?;
     let mut signals = Signals::catch(&[Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])?;
-    // Giving up removes the unfinished file.
-    let signal = tokio::select! {
-    created = create_all(remote, plan) => return created,
-    signal = signals.next() => signal,
-    };
-    std::process::exit(128 + signal as i32)
-}
-
-async fn create_all(remote: &Remote, plan: &Plan) -> anyhow::Result<()> {
-    for step in &plan.steps {
-        create(remote, step, &plan.progress).await.with_context(|| printable(&step.to))?;
-    }
-    // Last, since a directory may be read-only, and filling it changes its time.
-    for step in plan.steps.iter().rev().filter(|step| step.info.kind == FileKind::Dir) {
-        set_attributes(step.to.as_ref(), &step.info).with_context(|| printable(&step.to))?;
+    for step in plan.steps {
+        let (name, (sender, pieces)) = (printable(&step.to), mpsc::channel(4));
+        let fetch = fetch(remote, step.from.clone(), step.info.kind, sender);
+        let (report, mut incoming) = (report.clone(), Incoming { pieces, rest: None });
+        let store = tokio::task::spawn_blocking(move || store(&step, &mut incoming, &report));
+        let fetched = tokio::select! {
+            fetched = fetch => Ok(fetched),
+            signal = signals.next() => Err(signal),
+        };
+        // With its bytes cut off, it removes the unfinished file.
+        let stored = store.await?;
+        let fetched = fetched.unwrap_or_else(|signal| std::process::exit(128 + signal as i32));
+        match stored {
+            Err(error) if !error.chain().any(|cause| cause.to_string() == CUT_OFF) => Err(error),
+            _ => fetched.and(stored),
+        }
+        .context(name)?;
     }
     Ok(())
 }
 
-/// A file or link is made beside its place and then renamed: never written through a symlink, and
-/// never onto a directory.
-async fn create(remote: &Remote, step: &Step, progress: &ProgressBar) -> anyhow::Result<()> {
-    let path = Path::new(&step.to);
-    let existing = path.symlink_metadata().ok().map(|metadata| metadata.file_type());
-    let parent = path.parent().unwrap_or(path);
-    let mut builder = tempfile::Builder::new();
-    let beside = builder.prefix(".computerd-");
-    let temporary = match step.info.kind {
-        FileKind::Dir if existing.is_some_and(|kind| kind.is_dir()) => return Ok(()),
-        FileKind::Dir => return Ok(fs::create_dir(path)?),
-        _ if existing.is_some_and(|kind| !kind.is_file() && !kind.is_symlink()) => {
-            bail!("a directory or a special file is in the way")
-        }
-        FileKind::Symlink => {
-            let target = step.info.target.as_deref().unwrap_or_default();
-            beside.make_in(parent, |link| symlink(target, link))?.into_temp_path()
-        }
-        _ => {
-            let mut file = beside.tempfile_in(parent)?;
-            fill(remote, step, &mut file, progress).await?;
-            file.into_temp_path()
-        }
-    };
-    set_attributes(&temporary, &step.info)?;
-    Ok(temporary.persist(path)?)
+/// An empty piece marks the end.
+async fn fetch(
+    remote: &Remote,
+    path: String,
+    kind: FileKind,
+    sender: mpsc::Sender<Bytes>,
+) -> anyhow::Result<()> {
+    let send = async |bytes| Ok(sender.send(bytes).await?);
+    match kind {
+        FileKind::Dir => pass_on(remote.read_tree(&path).await?, send).await?,
+        FileKind::File => pass_on(remote.read(&path).await?, send).await?,
+        _ => return Ok(()),
+    }
+    send(Bytes::new()).await
 }
 
-async fn fill(
-    remote: &Remote,
-    step: &Step,
-    mut file: impl Write,
-    progress: &ProgressBar,
+async fn pass_on(
+    mut answer: Answer,
+    mut take: impl AsyncFnMut(Bytes) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let mut answer = remote.read(&step.from).await?;
     while let Some(frame) = answer.frame().await {
         let bytes = frame.context("the download was cut short")?.into_data().unwrap_or_default();
-        file.write_all(&bytes)?;
-        progress.inc(bytes.len() as u64);
+        if !bytes.is_empty() {
+            take(bytes).await?;
+        }
     }
     Ok(())
 }
 
-/// Set-id bits from a sandbox are dropped.
-fn set_attributes(path: &Path, info: &FileInfo) -> anyhow::Result<()> {
-    if info.kind != FileKind::Symlink {
-        let mode = u32::from_str_radix(&info.mode, 8)? & 0o1777;
-        fs::set_permissions(path, Permissions::from_mode(mode))?;
+fn store(step: &Step, incoming: &mut Incoming, report: &Report) -> anyhow::Result<()> {
+    let FileInfo { kind, ref mode, size, mtime_ms, ref target, .. } = step.info;
+    let kind = match (kind, target) {
+        (FileKind::Dir, _) => return unpack(incoming, step, report),
+        (_, Some(target)) => Kind::Symlink { target: target.clone().into() },
+        _ => Kind::File { size },
+    };
+    let entry = Entry { path: Vec::new(), kind, mode: u32::from_str_radix(mode, 8)?, mtime_ms };
+    place(step.to.as_ref(), &entry, |file| {
+        while let bytes = incoming.next()?
+            && !bytes.is_empty()
+        {
+            file.write_all(&bytes)?;
+            report.progress.inc(bytes.len() as u64);
+        }
+        Ok(())
+    })
+}
+
+/// The cause is then known to whoever was sending.
+const CUT_OFF: &str = "the download has stopped";
+
+/// A download's bytes, for a thread that may block.
+struct Incoming {
+    pieces: mpsc::Receiver<Bytes>,
+    rest: Option<Bytes>,
+}
+
+impl Incoming {
+    fn next(&mut self) -> io::Result<Bytes> {
+        self.pieces.blocking_recv().ok_or_else(|| io::Error::other(CUT_OFF))
     }
-    let (seconds, ms) = (info.mtime_ms.div_euclid(1000), info.mtime_ms.rem_euclid(1000));
-    let time = Timespec { tv_sec: seconds, tv_nsec: ms * 1_000_000 };
-    let times = Timestamps { last_access: time, last_modification: time };
-    Ok(utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+impl Read for Incoming {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut piece = self.rest.take().map_or_else(|| self.next(), Ok)?;
+        let count = piece.len().min(buffer.len());
+        let is_end = piece.is_empty();
+        piece.copy_to_slice(&mut buffer[..count]);
+        self.rest = (is_end || !piece.is_empty()).then_some(piece);
+        Ok(count)
+    }
 }

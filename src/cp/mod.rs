@@ -1,18 +1,23 @@
 //! `computerd cp`: copies as `cp -a` does, between this machine and the workspace.
 
 mod local;
+mod pack;
 mod remote;
+mod unpack;
 
+use std::fmt::Debug;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
-use rpcd::api::{FileInfo, FileKind, Listing};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use rpcd::api::{FileInfo, FileKind};
 
 use self::local::Local;
 use self::remote::Remote;
-use crate::client::{Target, printable};
+use crate::client::Target;
 
 #[derive(Args)]
 pub struct Cp {
@@ -35,7 +40,6 @@ pub struct Cp {
 /// One end of a copy. Symlinks are never followed below the path that the user gave.
 trait Side {
     async fn stat(&self, path: &str) -> anyhow::Result<Option<FileInfo>>;
-    async fn list(&self, path: &str) -> anyhow::Result<Listing>;
     /// Where a file goes when the user names a symlink or a special file as its destination.
     fn follow(&self, path: &str, found: &FileInfo) -> anyhow::Result<Landing>;
 }
@@ -51,17 +55,49 @@ struct Step {
     from: String,
     to: String,
     info: FileInfo,
+    /// `to` is a directory already, and keeps its own mode.
+    is_contents_only: bool,
 }
 
-/// Parents come before their children.
 struct Plan {
+    /// One for each source.
     steps: Vec<Step>,
     /// The one step is a [`Landing::Stream`].
     is_stream: bool,
-    /// Something was left out that `cp -a` would have copied.
-    is_partial: bool,
+}
+
+/// What a copy tells its user.
+#[derive(Clone)]
+struct Report {
     /// Advances by bytes, and is drawn only on a terminal.
     progress: ProgressBar,
+    /// Something was left out that `cp -a` would have copied.
+    is_partial: Arc<AtomicBool>,
+}
+
+impl Report {
+    /// `total` is `None` when it is not known beforehand.
+    fn show_progress(&self, total: Option<u64>) -> anyhow::Result<()> {
+        total.inspect(|&total| self.progress.set_length(total));
+        self.progress.set_style(ProgressStyle::with_template(match total {
+            Some(_) => "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+            None => "{bytes} {bytes_per_sec}",
+        })?);
+        self.progress.set_draw_target(ProgressDrawTarget::stderr());
+        Ok(())
+    }
+
+    fn skipped_special(&self, path: impl Debug) {
+        self.progress.suspend(|| eprintln!("computerd: skipped the special file {path:?}"));
+    }
+
+    fn skipped_not_utf8(&self, count: u64, dir: &str) {
+        if count > 0 {
+            let cause = "a name or a target is not UTF-8";
+            self.progress.suspend(|| eprintln!("computerd: skipped {count} in {dir:?}: {cause}"));
+            self.is_partial.store(true, Ordering::Relaxed);
+        }
+    }
 }
 
 impl Cp {
@@ -73,45 +109,37 @@ impl Cp {
             self.sources.iter().all(|source| source.starts_with(':') != upload.is_some()),
             "either the sources or the destination must start with a colon, which marks the workspace"
         );
-        let is_partial = rpcd::block_on(async {
-            let mut from = Vec::new();
-            for source in &self.sources {
-                from.push(match source.strip_prefix(':') {
-                    Some(path) => remote.resolve(path).await?,
-                    None => source.clone(),
-                });
-            }
+        let progress = ProgressBar::hidden().with_finish(ProgressFinish::Abandon);
+        let report = Report { progress, is_partial: Arc::default() };
+        rpcd::block_on(async {
+            let from: Vec<_> =
+                self.sources.iter().map(|it| it.strip_prefix(':').unwrap_or(it)).collect();
             if let Some(to) = upload {
-                let plan = plan(&Local, &from, &remote, &remote.resolve(to).await?).await?;
-                remote.upload(&plan).await.map(|()| plan.is_partial)
+                let plan = plan(&Local, &from, &remote, to).await?;
+                remote.upload(plan, &report).await
             } else {
                 let plan = plan(&remote, &from, &Local, &self.destination).await?;
-                local::download(&remote, &plan).await.map(|()| plan.is_partial)
+                local::download(&remote, plan, &report).await
             }
         })?;
-        Ok(u8::from(is_partial).into())
+        Ok(u8::from(report.is_partial.load(Ordering::Relaxed)).into())
     }
 }
 
 async fn plan(
     source: &impl Side,
-    sources: &[String],
+    sources: &[&str],
     destination: &impl Side,
     to: &str,
 ) -> anyhow::Result<Plan> {
     let into = destination.stat(&join(to, ".")).await?.is_some();
     ensure!(into || sources.len() == 1, "{to}: no such directory");
-    let mut plan = Plan {
-        steps: Vec::new(),
-        is_stream: false,
-        is_partial: false,
-        progress: ProgressBar::hidden(),
-    };
+    let mut plan = Plan { steps: Vec::new(), is_stream: false };
     let mut taken = std::collections::HashSet::new();
     for from in sources {
-        let (mut top, contents_only) = first_step(source, from, to, into).await?;
+        let mut top = first_step(source, from, to, into).await?;
         ensure!(
-            contents_only || taken.insert(top.to.clone()),
+            top.is_contents_only || taken.insert(top.to.clone()),
             "two sources would both become {}",
             top.to
         );
@@ -126,27 +154,12 @@ async fn plan(
                 }
             }
         }
-        let mut steps = walk(source, top, &mut plan.is_partial).await?;
-        // The directory that receives contents keeps its own mode.
-        plan.steps.extend(steps.drain(usize::from(contents_only)..));
-    }
-    if !plan.is_stream {
-        let files = plan.steps.iter().filter(|step| step.info.kind == FileKind::File);
-        let style = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
-        plan.progress = ProgressBar::new(files.map(|step| step.info.size).sum())
-            .with_style(ProgressStyle::with_template(style)?)
-            .with_finish(indicatif::ProgressFinish::Abandon);
+        plan.steps.push(top);
     }
     Ok(plan)
 }
 
-/// Also returns whether only the contents of `from` are copied.
-async fn first_step(
-    source: &impl Side,
-    from: &str,
-    to: &str,
-    into: bool,
-) -> anyhow::Result<(Step, bool)> {
+async fn first_step(source: &impl Side, from: &str, to: &str, into: bool) -> anyhow::Result<Step> {
     let info =
         source.stat(from).await?.with_context(|| format!("{from}: no such file or directory"))?;
     let name = from.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
@@ -156,36 +169,7 @@ async fn first_step(
     // With a final slash, a symlink in the way would pass for its target.
     let own_path = if contents_only { to } else { to.trim_end_matches('/') };
     let to = if into && !contents_only { join(to, name) } else { own_path.to_owned() };
-    Ok((Step { from: from.to_owned(), to, info }, contents_only))
-}
-
-async fn walk(source: &impl Side, top: Step, is_partial: &mut bool) -> anyhow::Result<Vec<Step>> {
-    let mut steps = vec![top];
-    let mut next = 0;
-    while let Some(step) = steps.get(next) {
-        next += 1;
-        if step.info.kind != FileKind::Dir {
-            continue;
-        }
-        let (from, to) = (step.from.clone(), step.to.clone());
-        let Listing { entries, omitted } =
-            source.list(&from).await.with_context(|| printable(&from))?;
-        if omitted > 0 {
-            eprintln!("computerd: skipped {omitted} in {from:?}: a name or a target is not UTF-8");
-            *is_partial = true;
-        }
-        for info in entries {
-            // The daemon runs in the sandbox, so its names are not trusted with our disk.
-            let plain = !matches!(&*info.name, "" | "." | "..") && !info.name.contains('/');
-            ensure!(plain, "{} lists the name {:?}", printable(&from), info.name);
-            let step = Step { from: join(&from, &info.name), to: join(&to, &info.name), info };
-            match step.info.kind {
-                FileKind::Other => eprintln!("computerd: skipped the special file {:?}", step.from),
-                _ => steps.push(step),
-            }
-        }
-    }
-    Ok(steps)
+    Ok(Step { from: from.to_owned(), to, info, is_contents_only: contents_only })
 }
 
 fn join(directory: &str, name: &str) -> String {

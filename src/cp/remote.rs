@@ -8,10 +8,12 @@ use hyper::Method;
 use hyper::header::CONTENT_TYPE;
 use indicatif::ProgressBar;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use rpcd::api::{Code, FileInfo, FileKind, Listing, Problem};
+use rpcd::api::{Code, FileInfo, FileKind, Problem, Unpacked};
 use rpcd::dial::{Answer, Body};
+use tokio::sync::mpsc;
 
-use super::{Landing, Plan, Side, Step};
+use super::pack::Tree;
+use super::{Landing, Plan, Report, Side, Step};
 use crate::client::{Client, printable, read_json};
 
 const PIECE_BYTES: usize = 512 << 10;
@@ -24,16 +26,13 @@ impl Side for Remote {
         let missing = |error: &anyhow::Error| {
             error.downcast_ref::<Problem>().is_some_and(|problem| problem.code == Code::NotFound)
         };
-        match self.0.get::<FileInfo>(&format!("{}?stat=true", url(path))).await {
-            // As on a disk, only a directory has a `.` in it.
-            Ok(info) => Ok((info.kind == FileKind::Dir || !path.ends_with("/.")).then_some(info)),
+        // As on a disk, only a directory has a `.` in it, and a symlink before that is followed.
+        let is_dir = path.ends_with("/.");
+        match self.0.get::<FileInfo>(&format!("{}?follow={is_dir}", url("stat", path))).await {
+            Ok(info) => Ok((info.kind == FileKind::Dir || !is_dir).then_some(info)),
             Err(error) if missing(&error) => Ok(None),
             Err(error) => Err(error),
         }
-    }
-
-    async fn list(&self, path: &str) -> anyhow::Result<Listing> {
-        self.0.get(&url(path)).await
     }
 
     fn follow(&self, path: &str, found: &FileInfo) -> anyhow::Result<Landing> {
@@ -47,48 +46,70 @@ impl Side for Remote {
 }
 
 impl Remote {
-    /// An absolute path has to lie under the mount point.
-    pub async fn resolve(&self, path: &str) -> anyhow::Result<String> {
-        if !path.starts_with('/') {
-            return Ok(path.to_owned());
-        }
-        let info: serde_json::Value = self.0.get("/__computerd/info").await?;
-        let mount = info["mountPoint"].as_str().context("the daemon has no mount point")?;
-        match path.strip_prefix(mount) {
-            Some(rest) if rest.is_empty() || rest.starts_with('/') => {
-                Ok(rest.trim_start_matches('/').to_owned())
-            }
-            _ => bail!("{path} is outside the workspace, {}", printable(mount)),
-        }
-    }
-
     pub async fn read(&self, path: &str) -> anyhow::Result<Answer> {
-        let answer = self.0.send(Method::GET, &url(path), Body::empty()).await?;
+        let answer = self.0.send(Method::GET, &url("files", path), Body::empty()).await?;
         // The listing would otherwise be stored as the file.
         let kind = answer.headers().get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
         ensure!(!kind.starts_with(b"application/json"), "it became a directory during the copy");
         Ok(answer)
     }
 
-    /// Children first: that makes their parents, whose own modes and times then stay as set.
-    pub async fn upload(&self, plan: &Plan) -> anyhow::Result<()> {
-        for step in plan.steps.iter().rev() {
-            self.write(step, &plan.progress).await.with_context(|| printable(&step.from))?;
+    pub async fn read_tree(&self, path: &str) -> anyhow::Result<Answer> {
+        self.0.send(Method::GET, &url("archive", path), Body::empty()).await
+    }
+
+    pub async fn upload(&self, plan: Plan, report: &Report) -> anyhow::Result<()> {
+        let survey =
+            |step: &Step| (step.info.kind == FileKind::Dir).then(|| Tree::survey(step, report));
+        let trees = plan.steps.iter().map(|step| survey(step).transpose());
+        let trees = trees.collect::<anyhow::Result<Vec<_>>>()?;
+        let size = |(step, tree): (&Step, &Option<Tree>)| match tree {
+            Some(tree) => tree.bytes(),
+            None if step.info.kind == FileKind::File => step.info.size,
+            None => 0,
+        };
+        report.show_progress(Some(plan.steps.iter().zip(&trees).map(size).sum()))?;
+        for (step, tree) in plan.steps.iter().zip(trees) {
+            match tree {
+                Some(tree) => self.write_tree(tree, &step.to, report.progress.clone()).await,
+                None => self.write(step, &report.progress).await,
+            }
+            .with_context(|| printable(&step.from))?;
         }
         Ok(())
     }
 
+    async fn write_tree(&self, tree: Tree, to: &str, progress: ProgressBar) -> anyhow::Result<()> {
+        let (sender, mut pieces) = mpsc::channel(4);
+        let packing = tokio::task::spawn_blocking(move || tree.pack(Outgoing(sender), &progress));
+        let body = futures_util::stream::poll_fn(move |waker| pieces.poll_recv(waker));
+        let url = url("archive", to);
+        let send = async {
+            read_json::<Unpacked>(self.0.send(Method::PUT, &url, Body::from_stream(body)).await?)
+                .await
+        };
+        let mut send = std::pin::pin!(send);
+        tokio::select! {
+            biased;
+            // The daemon refuses a stream that stops early, and only this side knows why it did.
+            Ok(Err(error)) = packing => match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+                Some(io::ErrorKind::BrokenPipe) => send.await.and(Err(error)),
+                _ => Err(error),
+            },
+            sent = &mut send => sent.map(drop),
+        }
+    }
+
     async fn write(&self, step: &Step, progress: &ProgressBar) -> anyhow::Result<()> {
-        let FileInfo { kind, mode, mtime_ms, target, .. } = &step.info;
-        let (detail, body) = match (kind, target) {
-            (FileKind::Dir, _) => ("&kind=dir".to_owned(), Body::empty()),
-            (_, Some(target)) => {
+        let FileInfo { mode, mtime_ms, target, .. } = &step.info;
+        let (detail, body) = match target {
+            Some(target) => {
                 let target = utf8_percent_encode(target, RESERVED);
                 (format!("&kind=symlink&target={target}"), Body::empty())
             }
-            _ => (String::new(), pieces(File::open(&step.from)?, progress.clone())),
+            None => (String::new(), pieces(File::open(&step.from)?, progress.clone())),
         };
-        let url = format!("{}?mode={mode}&mtimeMs={mtime_ms}{detail}", url(&step.to));
+        let url = format!("{}?mode={mode}&mtimeMs={mtime_ms}{detail}", url("files", &step.to));
         read_json::<FileInfo>(self.0.send(Method::PUT, &url, body).await?).await.map(drop)
     }
 }
@@ -103,7 +124,23 @@ fn pieces(file: File, progress: ProgressBar) -> Body {
     Body::from_stream(futures_util::stream::iter(std::iter::from_fn(move || next().transpose())))
 }
 
-fn url(path: &str) -> String {
+/// An upload's bytes, from a thread that may block.
+struct Outgoing(mpsc::Sender<io::Result<Vec<u8>>>);
+
+impl io::Write for Outgoing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.blocking_send(Ok(bytes.into())).or(Err(io::ErrorKind::BrokenPipe))?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The first slash of an absolute path is escaped, since a proxy may merge two.
+fn url(section: &str, path: &str) -> String {
     let names: Vec<_> = path.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
-    format!("/api/files/{}", utf8_percent_encode(&names.join("/"), RESERVED))
+    let root = if path.starts_with('/') { "%2F" } else { "" };
+    format!("/api/{section}/{root}{}", utf8_percent_encode(&names.join("/"), RESERVED))
 }

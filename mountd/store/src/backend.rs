@@ -78,6 +78,10 @@ pub trait Backend: Send + Sync {
 /// Dropping it without `finish` means that nothing changed.
 pub trait Pause {
     fn before_unlink(&mut self, dir: &Dir, name: &[u8], old: &Stat) -> rustix::io::Result<()>;
+    /// `node` is about to get `name`.
+    fn before_move(&mut self, node: &Stat, dir: &Dir, name: &[u8]) -> rustix::io::Result<()>;
+    /// It has left `name`. `finish` follows, with its new one.
+    fn moved_from(&mut self, dir: &Dir, name: &[u8], node: Stat);
     /// `old` is what had the name before.
     fn finish(self: Box<Self>, dir: &Dir, name: &[u8], action: Action, old: Option<Stat>);
 }

@@ -58,12 +58,13 @@ impl Follower {
         let unread = txn.unread.iter().filter(|(_, (rev, _))| after < *rev && *rev <= end);
         changed.extend(unread.map(|(path, (rev, _))| (*rev, path.clone(), Some(FileKind::File))));
         changed.sort_unstable_by_key(|(rev, ..)| *rev);
+        let is_caught_up = is_last_page && changed.len() <= PATHS_PER_BATCH;
         if changed.len() > PATHS_PER_BATCH {
             changed.truncate(PATHS_PER_BATCH);
             end = changed[PATHS_PER_BATCH - 1].0;
         }
         *self.0.lock() = end;
         let paths = changed.into_iter().map(|(_, path, kind)| ChangedPath { path, kind }).collect();
-        Ok(Changes { cursor: end.0, paths })
+        Ok(Changes { cursor: end.0, paths, is_caught_up })
     }
 }

@@ -36,7 +36,7 @@ struct Area {
     dir: Handle,
 }
 
-/// A staged file or symlink. It is removed when dropped, unless it has been given up.
+/// A staged file, symlink or tree. It is removed when dropped, unless it has been given up.
 pub struct Staged {
     area: Arc<Area>,
     pub(crate) name: String,
@@ -66,6 +66,14 @@ impl Staging {
         fs::symlinkat(target, staged.dir(), &staged.name)?;
         let link = staged.dir().open(&staged.name, OFlags::PATH)?;
         Ok((staged, link))
+    }
+
+    /// Every directory in it must stay open to its owner, so that it can be moved and removed.
+    pub fn create_dir(self: &Arc<Self>) -> Result<(Staged, Handle)> {
+        let staged = self.adopt(unique_name())?;
+        fs::mkdirat(staged.dir(), &staged.name, Mode::RWXU)?;
+        let dir = staged.dir().open_dir(&staged.name)?;
+        Ok((staged, dir))
     }
 
     /// What an earlier process staged. Call it before anything else is.
@@ -139,9 +147,11 @@ impl Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        if !self.is_given_up() {
-            // What stays behind is removed at the next start.
-            let _ = self.dir().remove_child(self.name.as_bytes(), false);
+        // What stays behind is removed at the next start.
+        if !self.is_given_up()
+            && self.dir().remove_child(self.name.as_bytes(), false) == Err(Errno::ISDIR)
+        {
+            let _ = std::fs::remove_dir_all(format!("{}/{}", self.dir().magic_link(), self.name));
         }
     }
 }

@@ -31,8 +31,9 @@ pub struct ChangesQuery {
 
 /// Follow changes to files
 ///
-/// Server-sent events named `changes`, with `{"cursor":n,"paths":[{"path":…,"kind":…}]}`. `kind` is
-/// null for a deleted path. The first event comes at once and may have no paths. An event's id is
+/// Server-sent events named `changes`, with `{"cursor":n,"paths":[{"path":…,"kind":…}],"caughtUp":…}`.
+/// `kind` is null for a deleted path. The first event comes at once and may have no paths. While
+/// `caughtUp` is false, more paths follow at once. An event's id is
 /// its cursor, and `Last-Event-ID` takes the place of `after`. An `error` event with a `Problem`
 /// says why the stream ends.
 #[utoipa::path(get, path = "/api/changes", params(ChangesQuery), responses(
@@ -96,6 +97,7 @@ impl Watcher {
 fn event(changes: Changes) -> Event {
     let paths = changes.paths.into_iter();
     let paths = paths.map(|path| json!({"path": path.path, "kind": path.kind.map(FileKind::from)}));
-    let data = json!({"cursor": changes.cursor, "paths": paths.collect::<Vec<_>>()});
+    let paths: Vec<_> = paths.collect();
+    let data = json!({"cursor": changes.cursor, "paths": paths, "caughtUp": changes.is_caught_up});
     Event::default().id(changes.cursor.to_string()).event("changes").data(data.to_string())
 }

@@ -4,9 +4,22 @@ use std::time::UNIX_EPOCH;
 
 use axum::http::HeaderMap;
 use ipc::workspace::{Etags, Precondition};
+use utoipa::IntoParams;
 
 use super::problem::{Problem, Result};
 use crate::http::header;
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+#[allow(dead_code, reason = "it only lends the document a schema")]
+pub struct Conditions {
+    /// `*` or ETags. Unless the node has one of them, the answer is 412.
+    #[param(rename = "If-Match", nullable = false)]
+    if_match: Option<String>,
+    /// `*` or ETags. If the node has one of them, the answer is 304 to a read, and 412 to a change.
+    #[param(rename = "If-None-Match", nullable = false)]
+    if_none_match: Option<String>,
+}
 
 /// One that cannot be read is refused, since ignoring it could overwrite a file.
 pub fn precondition(headers: &HeaderMap) -> Result<Precondition> {

@@ -9,7 +9,7 @@ use super::attach::{self, Control, Notice};
 use super::file_types::FileKind;
 use super::job_types::Stream;
 use super::problem::Problem;
-use super::{changes, files, jobs, output, ports, result};
+use super::{archive, browse, changes, edit, files, jobs, output, ports, result};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -35,6 +35,14 @@ use super::{changes, files, jobs, output, ports, result};
         files::read,
         files::write,
         files::remove,
+        files::stat,
+        browse::list_files,
+        browse::read_lines,
+        browse::search,
+        edit::edit,
+        edit::move_path,
+        archive::read_archive,
+        archive::write_archive,
         changes::changes,
     ),
     components(schemas(Problem, Control, Notice, Stream, FileKind)),

@@ -8,7 +8,7 @@ use axum::body::{Body, Bytes};
 use axum::http::StatusCode;
 use axum::http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use ipc::codec::Fd;
 use ipc::workspace::{ByteRange, ListDirectory, Listed, Opened, ReadFile, Reply};
 use tokio::io::AsyncReadExt;
@@ -35,16 +35,33 @@ pub fn parse_range(header: &str) -> Option<ByteRange> {
     Some(ByteRange::Span { start, length: last.checked_sub(start)?.saturating_add(1) })
 }
 
+/// What comes from one of mountd's sockets, which has at most so many bytes.
+pub fn pieces_of(content: Fd, most: u64) -> Reply<impl Stream<Item = io::Result<Vec<u8>>>> {
+    let socket = content.into_owned().and_then(content_socket).map_err(lost)?;
+    let capacity = most.min(CONTENT_PIECE_BYTES as u64) as usize;
+    Ok(stream::try_unfold(socket, move |mut socket| async move {
+        let mut piece = Vec::with_capacity(capacity);
+        Ok((socket.read_buf(&mut piece).await? > 0).then_some((piece, socket)))
+    }))
+}
+
 pub struct Download {
     pub mountd: Arc<Mountd>,
     pub path: String,
+    pub follow: bool,
     pub hangup: Hangup,
 }
 
 impl Download {
     pub async fn open(&self, range: ByteRange) -> Reply<(Ticket, Opened)> {
         let ticket = self.mountd.files.enter(1).await;
-        Ok((ticket, self.mountd.open(ReadFile { path: self.path.clone(), range }).await?.0))
+        Ok((
+            ticket,
+            self.mountd
+                .open(ReadFile { path: self.path.clone(), follow: self.follow, range })
+                .await?
+                .0,
+        ))
     }
 
     pub fn file(
@@ -118,12 +135,7 @@ impl Download {
         content: Fd,
         left: &Range<u64>,
     ) -> Result<Relay<io::Result<Vec<u8>>>> {
-        let socket = content.into_owned().and_then(content_socket).map_err(lost)?;
-        let capacity = (left.end - left.start).min(CONTENT_PIECE_BYTES as u64) as usize;
-        let pieces = stream::try_unfold(socket, move |mut socket| async move {
-            let mut piece = Vec::with_capacity(capacity);
-            Ok((socket.read_buf(&mut piece).await? > 0).then_some((piece, socket)))
-        });
+        let pieces = pieces_of(content, left.end - left.start)?;
         let hangup = self.hangup.clone();
         Ok(ticket.relay(pieces, move || hangup.0.cancel()))
     }

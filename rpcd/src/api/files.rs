@@ -1,4 +1,4 @@
-//! Files, by their paths in the workspace. mountd checks the paths, and follows no symlink.
+//! Files, by their paths in the workspace. mountd resolves the paths.
 
 use axum::Json;
 use axum::body::Body;
@@ -7,55 +7,35 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_RANGE, ETAG, RANGE};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use ipc::workspace::{self, ByteRange, NewNode, Precondition, Remove, Write};
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::answer::Binary;
-use super::conditions::{allows_range, precondition};
+use super::conditions::{Conditions, allows_range, precondition};
 use super::download::{Download, WHOLE_FILE, parse_range};
-use super::file_types::{FileInfo, FileKind, Listing, quoted};
+use super::file_path::FilePath;
+use super::file_types::{FileInfo, FileKind, quoted};
 use super::problem::{Code, Problem, Result};
 use super::request::{Checked, Pieces, Shared, switch};
 use super::upload::upload;
 use crate::caller::Caller;
 use crate::http::{Hangup, header};
-use crate::workspace::{Mountd, MountdCall, lost};
 
-#[derive(Serialize, ToSchema)]
-#[serde(untagged)]
-#[allow(dead_code, reason = "it only lends the document a schema")]
-enum Description {
-    Listing(Listing),
-    Info(FileInfo),
-}
-
-#[derive(IntoParams)]
-#[into_params(parameter_in = Path)]
-pub struct FilePath {
-    /// Relative to the workspace, and empty for the workspace itself. Slashes need no escaping.
-    #[param(example = "README.md")]
-    path: String,
-}
-
-#[derive(IntoParams)]
-#[into_params(parameter_in = Header)]
-#[allow(dead_code, reason = "it only lends the document a schema")]
-struct Conditions {
-    /// `*` or ETags. Unless the node has one of them, the answer is 412.
-    #[param(rename = "If-Match", nullable = false)]
-    if_match: Option<String>,
-    /// `*` or ETags. If the node has one of them, the answer is 304 to a read, and 412 to a change.
-    #[param(rename = "If-None-Match", nullable = false)]
-    if_none_match: Option<String>,
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReadQuery {
+    /// As `/api/stat`. The document leaves it out, so that a read has one type of answer.
+    #[serde(default, deserialize_with = "switch")]
+    stat: bool,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct ReadQuery {
-    /// Describe the node instead of reading it.
+pub struct StatQuery {
+    /// Describe what a symlink leads to, and not the link.
     #[serde(default, deserialize_with = "switch")]
-    stat: bool,
+    follow: bool,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -71,6 +51,9 @@ pub struct WriteQuery {
     mode: Option<String>,
     /// Since the Unix epoch. Default: now.
     mtime_ms: Option<f64>,
+    /// If the path is a symlink, write what it leads to. Default: replace the link.
+    #[serde(default, deserialize_with = "switch")]
+    follow: bool,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -82,14 +65,13 @@ pub struct RemoveQuery {
     recursive: bool,
 }
 
-/// Read a file, or list a directory
+/// Read a file
+///
+/// A directory gives its entries as JSON, for which `/api/list` has a typed answer.
 #[utoipa::path(get, path = "/api/files/{path}",
-    params(FilePath, ReadQuery, Conditions, ("Range" = Option<String>, Header, nullable = false, description = "One range of bytes")),
+    params(FilePath, Conditions, ("Range" = Option<String>, Header, nullable = false, description = "One range of bytes")),
     responses(
-        (status = 200, description = "The bytes, a `Listing`, or with `stat` a `FileInfo`", content(
-            (Binary = "application/octet-stream"),
-            (Description = "application/json"),
-        )),
+        (status = 200, description = "The bytes", body = Binary, content_type = "application/octet-stream"),
         (status = 206, description = "The range", body = Binary, content_type = "application/octet-stream"),
         (status = 304, description = "It has an ETag that `If-None-Match` names"),
     ),
@@ -101,10 +83,30 @@ pub async fn read(
     Checked(Query(query)): Checked<Query<ReadQuery>>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let FilePath { path } = FilePath::of(&uri)?;
+    let path = FilePath::of(&uri)?;
+    let download = Download { mountd: daemon.mountd.clone(), path, follow: !query.stat, hangup };
+    get(download, query, headers).await
+}
+
+/// Describe a file, directory or symlink
+#[utoipa::path(get, path = "/api/stat/{path}", params(FilePath, StatQuery),
+    responses((status = 200, description = "What is there", body = FileInfo)),
+)]
+pub async fn stat(
+    State(daemon): Shared,
+    uri: Uri,
+    Extension(hangup): Extension<Hangup>,
+    Checked(Query(StatQuery { follow })): Checked<Query<StatQuery>>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    let download =
+        Download { mountd: daemon.mountd.clone(), path: FilePath::of(&uri)?, follow, hangup };
+    get(download, ReadQuery { stat: true }, headers).await
+}
+
+async fn get(download: Download, query: ReadQuery, headers: HeaderMap) -> Result<Response> {
     let mut precondition = precondition(&headers)?;
     let known = precondition.if_none_match.take();
-    let download = Download { mountd: daemon.mountd.clone(), path, hangup };
     let mut asked = parse_range(header(&headers, RANGE)).filter(|_| !query.stat);
     let (ticket, opened) = loop {
         let range = if query.stat { ByteRange::Last(0) } else { asked.unwrap_or(WHOLE_FILE) };
@@ -114,12 +116,8 @@ pub async fn read(
         }
     };
     let (path, info) = (&download.path, &opened.info);
-    let conflict = |what| Err(Problem::new(Code::Conflict, format_args!("{path} is {what}")));
-    match (info.kind, &info.target) {
-        _ if query.stat => {}
-        (_, Some(target)) => return conflict(format!("a symlink to {target}")),
-        (workspace::FileKind::Other, _) => return conflict("not a regular file".to_owned()),
-        _ => {}
+    if !query.stat && !matches!(info.kind, workspace::FileKind::File | workspace::FileKind::Dir) {
+        return Err(Problem::new(Code::Conflict, format_args!("{path} is not a regular file")));
     }
     precondition.check(path, Some(info))?;
     if info.kind == workspace::FileKind::Dir && !query.stat {
@@ -153,7 +151,7 @@ pub async fn write(
     body: Body,
 ) -> Result<Response> {
     let mut body = Pieces::new(body);
-    let (FilePath { path }, Checked(Query(query))) = (FilePath::of(&uri)?, query?);
+    let (path, Checked(Query(query))) = (FilePath::of(&uri)?, query?);
     if headers.contains_key(CONTENT_RANGE) || headers.contains_key(RANGE) {
         return Err(Problem::invalid(
             "an upload cannot be resumed: send it whole, with no Content-Range or Range",
@@ -161,24 +159,30 @@ pub async fn write(
     }
     let mode = query.mode.as_deref().map(parse_mode).transpose()?;
     let mtime_ms = query.mtime_ms.map(whole_milliseconds).transpose()?;
-    let node = query.bodiless_node(mode)?;
+    let (follow, node) = (query.follow, query.bodiless_node(mode)?);
     if !path.is_empty() && uri.path().ends_with('/') && !matches!(node, Some(NewNode::Dir)) {
         return Err(Problem::invalid("a path that ends in a slash needs kind=dir"));
     }
     let precondition = precondition(&headers)?;
     let is_repeatable = precondition == Precondition::default();
-    let write =
-        |node| Write { path, node, mode, mtime_ms, precondition, caller: caller.to_string() };
+    let write = |node| Write {
+        path,
+        follow,
+        node,
+        mode,
+        mtime_ms,
+        precondition,
+        caller: caller.to_string(),
+    };
     let info = FileInfo::from(match node {
-        None => upload(&daemon.mountd, write, &mut body).await?,
+        None => {
+            upload(&daemon.mountd, |content| write(NewNode::File { content }), &mut body).await?
+        }
         Some(_) if body.next().await?.is_some() => {
             return Err(Problem::invalid("only kind=file takes a body"));
         }
-        Some(node) if is_repeatable => {
-            let _ticket = daemon.mountd.files.enter(1).await;
-            daemon.mountd.open(write(node)).await?.0
-        }
-        Some(node) => call_once(&daemon.mountd, write(node)).await?,
+        Some(node) if is_repeatable => daemon.mountd.ask_of_files(write(node)).await?,
+        Some(node) => daemon.mountd.change_once(write(node)).await?,
     });
     Ok(([(ETAG, info.etag.clone())], Json(info)).into_response())
 }
@@ -226,29 +230,10 @@ pub async fn remove(
     Checked(Query(RemoveQuery { recursive })): Checked<Query<RemoveQuery>>,
     headers: HeaderMap,
 ) -> Result<StatusCode> {
-    let (FilePath { path }, precondition) = (FilePath::of(&uri)?, precondition(&headers)?);
-    call_once(&daemon.mountd, Remove { path, recursive, precondition, caller: caller.to_string() })
+    let (path, precondition) = (FilePath::of(&uri)?, precondition(&headers)?);
+    daemon
+        .mountd
+        .change_once(Remove { path, recursive, precondition, caller: caller.to_string() })
         .await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-/// For a change that may have been made when mountd died: a repeat would find the path changed.
-async fn call_once<C: MountdCall>(mountd: &Mountd, call: C) -> Result<C::Reply> {
-    let _ticket = mountd.files.enter(1).await;
-    Ok(mountd.call(call).await.map_err(lost)?.reply().await.map_err(lost)??)
-}
-
-impl FilePath {
-    fn of(uri: &Uri) -> Result<Self> {
-        let escaped = uri.path().strip_prefix("/api/files/").unwrap_or_default();
-        let path = percent_encoding::percent_decode_str(escaped).decode_utf8();
-        let path = path.map_err(|_| Problem::invalid("the path is not UTF-8"))?;
-        if path.starts_with('/') {
-            return Err(Problem::invalid("the path must be relative to the workspace"));
-        }
-        if path.split('/').any(|name| name == "..") {
-            return Err(Problem::invalid("the path may not contain '..'"));
-        }
-        Ok(Self { path: path.trim_end_matches('/').to_owned() })
-    }
 }

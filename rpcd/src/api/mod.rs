@@ -1,12 +1,16 @@
 //! The HTTP API for jobs, files and changes, and the types that its clients share with it.
 
 mod answer;
+mod archive;
 mod attach;
+mod browse;
 mod changes;
 mod conditions;
 mod document;
 mod download;
+mod edit;
 mod excerpt;
+mod file_path;
 mod file_types;
 mod files;
 mod job_types;
@@ -24,7 +28,7 @@ pub use attach::{Control, Notice, OutputFrame};
 use axum::Router;
 use axum::middleware::map_request;
 use axum::routing::{get, post, put};
-pub use file_types::{FileInfo, FileKind, Listing};
+pub use file_types::*;
 pub use job_types::*;
 pub use jobs::job_path;
 pub use ports::{Port, PortList};
@@ -32,13 +36,13 @@ pub use problem::{Code, Problem};
 pub use result::JobResult;
 
 use self::answer::{Binary, INERT_BYTES, SentEvent, event_stream};
+use self::file_path::on_paths;
 use self::problem::Result;
 pub(crate) use self::request::drain;
 use self::request::{Checked, Shared, parse_json, read_json, resume_after};
 use crate::daemon::Daemon;
 
 pub(crate) fn router() -> Router<Arc<Daemon>> {
-    let file = || get(files::read).put(files::write).delete(files::remove);
     // These have no parameters. The others refuse those that they do not know.
     let plain = Router::new()
         .route("/api/exec", get(attach::exec))
@@ -50,6 +54,9 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
         .route("/api/jobs/{id}/terminal", put(jobs::resize))
         .route("/api/ports", get(ports::list))
         .route("/api/ports/{port}/connect", get(ports::connect))
+        .merge(on_paths("edit", post(edit::edit)))
+        .route("/api/move", post(edit::move_path))
+        .merge(on_paths("archive", get(archive::read_archive).put(archive::write_archive)))
         .route_layer(map_request(request::refuse_query));
     plain
         .route("/api/openapi.json", get(document::openapi))
@@ -59,9 +66,11 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
         .route("/api/jobs/{id}/events", get(output::events))
         .route("/api/jobs/{id}/output", get(output::output))
         .route("/api/jobs/{id}/result", get(result::result))
-        .route("/api/files", file())
-        .route("/api/files/", file())
-        .route("/api/files/{*path}", file())
+        .merge(on_paths("files", get(files::read).put(files::write).delete(files::remove)))
+        .merge(on_paths("stat", get(files::stat)))
+        .merge(on_paths("list", get(browse::list_files)))
+        .merge(on_paths("lines", get(browse::read_lines)))
+        .route("/api/search", get(browse::search))
         .route("/api/changes", get(changes::changes))
         .route_layer(map_request(request::refuse_wrapped_body))
         .method_not_allowed_fallback(async || {
@@ -72,8 +81,9 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
 /// Whether errors on this path are JSON.
 pub(crate) fn owns(path: &str) -> bool {
     let section = path.strip_prefix("/api/").and_then(|rest| rest.split('/').next());
-    matches!(
-        section,
-        Some("openapi.json" | "exec" | "run" | "ports" | "jobs" | "files" | "changes")
-    )
+    matches!(section, Some("openapi.json" | "exec" | "run" | "ports" | "jobs" | "changes"))
+        || matches!(
+            section,
+            Some("files" | "stat" | "list" | "lines" | "search" | "edit" | "move" | "archive")
+        )
 }

@@ -33,6 +33,8 @@ pub enum Code {
     MethodNotAllowed,
     Timeout,
     Conflict,
+    TextNotFound,
+    TextAmbiguous,
     JobRunning,
     JobEnded,
     NoStdin,
@@ -59,6 +61,8 @@ impl Code {
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             Self::Conflict
+            | Self::TextNotFound
+            | Self::TextAmbiguous
             | Self::JobRunning
             | Self::JobEnded
             | Self::NoStdin
@@ -128,6 +132,8 @@ impl From<workspace::Error> for Problem {
             Denied => Code::Forbidden,
             Conflict => Code::Conflict,
             PreconditionFailed => Code::PreconditionFailed,
+            TextNotFound => Code::TextNotFound,
+            TextAmbiguous => Code::TextAmbiguous,
             Busy => Code::Busy,
             Gone => Code::CursorGone,
             UnknownHash | MissingChunk | Failed => Code::Internal,

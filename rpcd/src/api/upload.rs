@@ -1,22 +1,22 @@
-//! Passes a request's body to mountd, as a new file's bytes.
+//! Passes a request's body to mountd, as a new file's bytes or an archive.
 
 use std::os::unix::net::UnixStream;
 
 use axum::body::Bytes;
 use ipc::codec::Fd;
-use ipc::workspace::{FileInfo, NewNode, Whole, Write};
+use ipc::workspace::Whole;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::AsyncWriteExt;
 
 use super::problem::Result;
 use super::request::{Pieces, SMALL_BODY_BYTES};
-use crate::workspace::{CONTENT_PIECE_BYTES, Mountd, content_socket, is_cut, lost};
+use crate::workspace::{CONTENT_PIECE_BYTES, Mountd, MountdCall, content_socket, is_cut, lost};
 
-pub async fn upload(
+pub async fn upload<C: MountdCall<Input = Whole>>(
     mountd: &Mountd,
-    write: impl FnOnce(NewNode) -> Write,
+    call_with: impl FnOnce(Fd) -> C,
     body: &mut Pieces,
-) -> Result<FileInfo> {
+) -> Result<C::Reply> {
     // An upload that stalls this early takes nothing from the others.
     let mut start = Vec::new();
     while start.len() < SMALL_BODY_BYTES
@@ -28,8 +28,7 @@ pub async fn upload(
     let (near, far) = UnixStream::pair().map_err(lost)?;
     setsockopt(&near, sockopt::SndBuf, &CONTENT_PIECE_BYTES).map_err(|errno| lost(errno.into()))?;
     let mut content = content_socket(near).map_err(lost)?;
-    let write = write(NewNode::File { content: Fd::new(far) });
-    let mut calling = mountd.call(write).await.map_err(lost)?;
+    let mut calling = mountd.call(call_with(Fd::new(far))).await.map_err(lost)?;
     let (mut next, mut sent) = (Some(Bytes::from(start)), Ok(()));
     while let Some(piece) = next.take() {
         sent = content.write_all(&piece).await;

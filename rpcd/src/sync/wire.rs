@@ -157,6 +157,8 @@ impl From<workspace::Error> for Error {
             ErrorKind::MissingChunk
             | ErrorKind::Conflict
             | ErrorKind::PreconditionFailed
+            | ErrorKind::TextNotFound
+            | ErrorKind::TextAmbiguous
             | ErrorKind::Gone
             | ErrorKind::Failed => None,
         };

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ipc::witness::{self, Action, Repeat};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::OFlags;
+use rustix::io::Errno;
 use store::tree::{Handle, Stat};
 use store::{Dir, Pause};
 
@@ -17,6 +18,7 @@ use super::content::QUICK_BYTES;
 use super::effect::Effect;
 use super::filesystem::Filesystem;
 use super::mount::Mount;
+use super::nodes::{Access, NodeName};
 use super::notices::Notice;
 
 /// A push does not wait longer than this for execd, which may be restarting.
@@ -28,6 +30,10 @@ pub struct Paused<'a> {
     mount: &'a Mount,
     fs: MutexGuard<'a, Filesystem>,
     parked: Option<NodeId>,
+    /// A node that is being moved, with the name that it does not have yet.
+    moving: Option<(NodeId, NodeName)>,
+    /// The effect on the name that it has left.
+    departure: Option<Effect>,
     /// Closed after the lock has gone, since that is what deletes it.
     large_file: Option<Handle>,
 }
@@ -36,7 +42,7 @@ impl<'a> Paused<'a> {
     pub fn new(mount: &'a Mount) -> Self {
         let mut fs = mount.fs.lock();
         fs.nodes.arena.set(Cell::Unannounced, 1);
-        Self { mount, fs, parked: None, large_file: None }
+        Self { mount, fs, parked: None, moving: None, departure: None, large_file: None }
     }
 
     fn effect(
@@ -51,7 +57,8 @@ impl<'a> Paused<'a> {
         let Some(parent) = fs.nodes.id_of(dir.inode) else {
             // The kernel may know the file by another name.
             mount.notices.post(vec![Notice::NewAttributes(old?.1?)]);
-            return Some(Effect { name: (NodeId(0), name.into()), action, old, path: None });
+            let name = (NodeId(0), name.into());
+            return Some(Effect { name, action, old, path: None, is_departure: false });
         };
         if action != Action::ChangeMode {
             fs.unannounced.insert((parent, name.into()));
@@ -59,7 +66,8 @@ impl<'a> Paused<'a> {
         }
         let path = Some(dir.child_path(name)).filter(|path| path.len() < libc::PATH_MAX as usize);
         let path = path.and_then(|path| String::from_utf8(path).ok());
-        let effect = Effect { name: (parent, name.into()), action, old, path };
+        let is_departure = self.moving.take().is_some();
+        let effect = Effect { name: (parent, name.into()), action, old, path, is_departure };
         if !effect.waits_for_replay() {
             // At once, since what a command writes to a replaced file goes nowhere.
             mount.notices.post(effect.notices().collect());
@@ -77,16 +85,44 @@ impl Pause for Paused<'_> {
         Ok(())
     }
 
+    /// A node is reached by its names, so it gets the new one first, in directories that the
+    /// kernel may never have looked up.
+    fn before_move(&mut self, node: &Stat, dir: &Dir, name: &[u8]) -> rustix::io::Result<()> {
+        let fs = &mut *self.fs;
+        let Some(id) = fs.nodes.find(node) else { return Ok(()) };
+        let mut parent = NodeId::ROOT;
+        let mut names = dir.path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+        let reached = names.try_for_each(|name| {
+            let handle = fs.nodes.handle(parent, Access::Path)?;
+            let (child, _) = fs.lookup_in(parent, &handle, name)?.ok_or(Errno::NOENT)?;
+            // Its child keeps it known.
+            fs.nodes.forget(std::mem::replace(&mut parent, child), 1);
+            Ok(())
+        });
+        let linked = reached.and_then(|()| fs.nodes.add_link(id, parent, name));
+        fs.nodes.forget(parent, 1);
+        linked.map(|()| self.moving = Some((id, (parent, name.into()))))
+    }
+
+    fn moved_from(&mut self, dir: &Dir, name: &[u8], node: Stat) {
+        let action = if node.is_dir() { Action::RemoveDir } else { Action::Unlink };
+        self.departure = self.effect(dir, name, action, Some(node));
+        self.moving = None;
+    }
+
     fn finish(mut self: Box<Self>, dir: &Dir, name: &[u8], action: Action, old: Option<Stat>) {
         self.parked = None;
         let effect = self.effect(dir, name, action, old);
-        self.mount.effects.lock().extend(effect);
+        self.mount.effects.lock().extend(self.departure.take().into_iter().chain(effect));
     }
 }
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
         self.parked.into_iter().for_each(|id| self.fs.nodes.unpark(id));
+        if let Some((id, (parent, name))) = self.moving.take() {
+            self.fs.nodes.remove_links(id, |link| link == (parent, &name));
+        }
     }
 }
 
@@ -97,9 +133,10 @@ impl Mount {
         let fs = &mut *guard;
         let has_witness =
             !effects.is_empty() && !std::mem::replace(&mut fs.replay.is_running, true);
-        for Effect { name, action, old, .. } in effects.iter().filter(|_| has_witness) {
+        for Effect { name, action, old, is_departure, .. } in effects.iter().filter(|_| has_witness)
+        {
             if *action != Action::ChangeMode {
-                fs.replay.add(&mut fs.nodes, name.clone(), old.map(|(old, _)| old));
+                fs.replay.add(&mut fs.nodes, name.clone(), old.map(|(old, _)| old), *is_departure);
             }
         }
         drop(guard);
@@ -112,10 +149,15 @@ impl Mount {
         fs.nodes.arena.set(Cell::Unannounced, 0);
         drop(fs);
         if has_witness {
-            let repeats = effects
-                .into_iter()
-                .filter_map(|Effect { path, action, .. }| Some(Repeat { path: path?, action }));
-            self.have_repeated(repeats.collect());
+            let (mut repeats, mut departed) = (Vec::new(), None);
+            for Effect { path, action, is_departure, .. } in effects {
+                let moved_from = departed.take();
+                match is_departure {
+                    true => departed = path,
+                    false => repeats.extend(path.map(|path| Repeat { path, action, moved_from })),
+                }
+            }
+            self.have_repeated(repeats);
         }
     }
 

@@ -15,18 +15,21 @@ pub struct Effect {
     pub old: Option<(Stat, Option<NodeId>)>,
     /// `None` if the witness cannot reach it.
     pub path: Option<String>,
+    /// The node lives on, under the name of the next effect.
+    pub is_departure: bool,
 }
 
 impl Effect {
     /// The kernel would forget a removed directory before the replay could hold on to it.
     pub fn waits_for_replay(&self) -> bool {
-        self.action == Action::RemoveDir
+        self.action == Action::RemoveDir && !self.is_departure
     }
 
     pub fn notices(&self) -> impl Iterator<Item = Notice> {
         let name = self.name.clone();
         let about_name = match self.old {
             None => Some(Notice::Expired(name)),
+            Some(_) if self.is_departure => Some(Notice::Expired(name)),
             Some(_) if self.action == Action::ChangeMode => None,
             Some((old, Some(id))) if !old.is_dir() && old.links == 1 => {
                 Some(Notice::Deleted(name, id))

@@ -28,10 +28,10 @@ pub struct Replay {
 }
 
 impl Replay {
-    /// Adds a change to `name`, which held `old`.
-    pub fn add(&mut self, nodes: &mut Nodes, name: NodeName, old: Option<Stat>) {
+    /// Adds a change to `name`, which held `old`. What `has_moved` is moved itself, not a phantom.
+    pub fn add(&mut self, nodes: &mut Nodes, name: NodeName, old: Option<Stat>, has_moved: bool) {
         let before = old.map(|old| match nodes.id_of(old.inode) {
-            Some(id) if old.is_dir() => {
+            Some(id) if old.is_dir() || has_moved => {
                 nodes.count_lookup(id);
                 self.held.push(id);
                 (id, old)

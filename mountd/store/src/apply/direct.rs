@@ -1,9 +1,9 @@
-//! Changes to one path, which need no intent and read no file. To sync they are like a command's.
+//! Changes that a client asks for, which need no intent and read no file. To sync they are like a command's.
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::editor::{ATTEMPTS, Editor, Outcome, PARENT_MODE};
+use super::editor::{ATTEMPTS, Editor, Outcome, PARENT_MODE, check_way};
 use crate::backend::Dir;
 use crate::error::Result;
 use crate::marks::Mark;
@@ -32,7 +32,29 @@ pub fn edit(
     result
 }
 
-fn run(
+/// Moves a node, and makes the parents that it needs. `check` has the last word on the node and on
+/// what it would replace.
+pub fn rename(
+    txn: &mut Txn,
+    from: &str,
+    to: &str,
+    check: impl Fn(&Stat, Option<&Stat>) -> Result<()>,
+) -> Result<()> {
+    let mut editor = Editor::new(&txn.files, &txn.backend);
+    let ((from_dir, from_name), (to_dir, to_name)) = (path::split(from), path::split(to));
+    let source = editor.open_dir(from_dir)?.ok_or(Errno::NOENT)?;
+    // So that a refusal leaves no new parents.
+    check(&source.handle.find_child(from_name)?.ok_or(Errno::NOENT)?, None)?;
+    check_way(&txn.files.tree, from)?;
+    let target = make_parents(&mut editor, to_dir)?;
+    editor.rename((&source, from_name.as_bytes()), (&target, to_name.as_bytes()), check)?;
+    for path in [from, to] {
+        txn.files.changes.note(|marks| marks.mark_path(path.into(), Mark::SUBTREE));
+    }
+    Ok(())
+}
+
+pub(super) fn run(
     editor: &mut Editor,
     path: &str,
     edit: &Edit<'_>,
@@ -96,7 +118,7 @@ fn run(
     }
 }
 
-fn make_parents(editor: &mut Editor, path: &str) -> Result<Dir> {
+pub(super) fn make_parents(editor: &mut Editor, path: &str) -> Result<Dir> {
     let mut dir = editor.open_dir("")?.ok_or(Errno::NOENT)?;
     for prefix in path::prefixes(path) {
         let name = path::split(prefix).1.as_bytes();

@@ -77,33 +77,67 @@ impl Editor {
         staged: &Staged,
         may_go: MayGo,
     ) -> Result<Outcome> {
-        let (backend, stat) = (self.backend.clone(), staged.dir().stat_child(&staged.name)?);
+        self.bring(dir, name, (staged.dir(), &staged.name), may_go, || staged.give_up())
+    }
+
+    /// Like [`Self::place`], for any node in the staging directory. A directory replaces nothing.
+    pub fn bring(
+        &mut self,
+        dir: &Dir,
+        name: &[u8],
+        from: (&Handle, &str),
+        may_go: MayGo,
+        on_entered: impl FnOnce(),
+    ) -> Result<Outcome> {
+        let (backend, stat) = (self.backend.clone(), from.0.stat_child(from.1)?);
         let mut pause = backend.pause();
         let mut old = dir.handle.find_child(name)?;
         match &mut old {
             // An earlier process got half-way.
             Some(old) if old.inode == stat.inode => return Ok(Outcome::Done(Some(stat))),
-            Some(old) if old.is_dir() => return Ok(Outcome::InTheWay(*old)),
+            Some(old) if old.is_dir() || stat.is_dir() => return Ok(Outcome::InTheWay(*old)),
             Some(old) => match may_go(old) {
                 true => pause.as_mut().map_or(Ok(()), |it| it.before_unlink(dir, name, old))?,
                 false => return Ok(Outcome::InTheWay(*old)),
             },
             None => {}
         }
-        let enter =
-            || backend.enter((staged.dir(), &staged.name), (&dir.handle, name), old.is_none());
+        let enter = || match stat.is_dir() {
+            true => fs::renameat_with(from.0, from.1, &dir.handle, name, RenameFlags::NOREPLACE),
+            false => backend.enter(from, (&dir.handle, name), old.is_none()),
+        };
         match dir.handle.insisting(enter) {
             Err(Errno::EXIST | Errno::ISDIR) => return in_the_way(dir, name),
             other => other?,
         }
-        staged.give_up();
-        let action = match old {
-            Some(_) => Action::Modify,
-            None if stat.kind == FileType::Symlink => Action::CreateSymlink,
-            None => Action::CreateFile,
-        };
+        on_entered();
+        let action = arrival(&stat, old.is_some());
         self.note(pause, dir, name, action, old);
         Ok(Outcome::Done(Some(stat)))
+    }
+
+    /// Gives a node another name. `check` sees it, and what has that name, while commands wait.
+    pub fn rename(
+        &mut self,
+        from: (&Dir, &[u8]),
+        to: (&Dir, &[u8]),
+        check: impl FnOnce(&Stat, Option<&Stat>) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        let (backend, source, target) = (self.backend.clone(), &from.0.handle, &to.0.handle);
+        let mut pause = backend.pause();
+        let (stat, old) =
+            (source.find_child(from.1)?.ok_or(Errno::NOENT)?, target.find_child(to.1)?);
+        check(&stat, old.as_ref())?;
+        if let Some(pause) = &mut pause {
+            pause.before_move(&stat, to.0, to.1)?;
+            old.map_or(Ok(()), |old| pause.before_unlink(to.0, to.1, &old))?;
+        }
+        let flags = if old.is_none() { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
+        let rename = || fs::renameat_with(source, from.1, target, to.1, flags);
+        source.insisting(|| target.insisting(rename))?;
+        pause.as_mut().into_iter().for_each(|pause| pause.moved_from(from.0, from.1, stat));
+        self.note(pause, to.0, to.1, arrival(&stat, old.is_some()), old);
+        Ok(())
     }
 
     /// Removes one node.
@@ -243,6 +277,15 @@ impl Editor {
 impl Drop for Editor {
     fn drop(&mut self) {
         self.announce();
+    }
+}
+
+fn arrival(stat: &Stat, replaces: bool) -> Action {
+    match stat.kind {
+        _ if replaces => Action::Modify,
+        FileType::Directory => Action::CreateDir,
+        FileType::Symlink => Action::CreateSymlink,
+        _ => Action::CreateFile,
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod direct;
 mod editor;
+mod merge;
 mod stage;
 mod steps;
 
@@ -12,9 +13,10 @@ use std::sync::Arc;
 use ipc::workspace::SessionId;
 use rustix::fs::{FileType, OFlags};
 
-pub use self::direct::{Edit, edit};
+pub use self::direct::{Edit, edit, rename};
 use self::editor::Editor;
 pub use self::editor::check_way;
+pub use self::merge::{Attributes, StagedTree, merge};
 use self::stage::Show;
 use self::steps::Applier;
 use crate::error::{Context, Error, Result};

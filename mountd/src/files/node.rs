@@ -1,53 +1,25 @@
-//! Reading and writing single files for the HTTP API. To sync these are local changes.
+//! Reading, writing, moving and removing single nodes.
 
 use std::ops::Range;
 use std::os::fd::AsFd;
 
 use ipc::workspace::{
-    ByteRange, ErrorKind, FileInfo, FileKind, Listed, NewNode, Precondition, Remove, Write,
+    ByteRange, FileInfo, FileKind, Listed, Move, NewNode, Precondition, Remove, Write,
 };
 use rustix::fs::FileType;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
-use store::apply::{Edit, check_way, edit};
+use store::apply::{Edit, check_way, edit, rename};
 use store::tree::{Handle, KEEP_TIME, Stat, present, time_from_ms};
-use store::{Context, Error, Result, Store, path, staging};
+use store::{Context, Result, Store, path, staging};
 
-const PIECE_BYTES: usize = 1 << 20;
+use super::refusal::{conflict, invalid};
+
+pub const PIECE_BYTES: usize = 1 << 20;
 const ENTRIES_PER_BATCH: usize = 1024;
 
-/// Runs `work` on the plain form of a path from the API, and words its errors for the caller.
-pub fn on_path<T>(verb: &str, given: &str, work: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let checked = path::normalise(given).and_then(|path| match staging::is_hidden(&path) {
-        true => Err("its name is reserved".into()),
-        false => path::check_length(&path).map(|()| path),
-    });
-    let invalid = |cause| Error::refusal(ErrorKind::Invalid, format!("bad path: {cause}"), None);
-    let path = checked.map_err(invalid)?;
-    let result = work(&path);
-    let (kind, cause) = match result.as_ref().err().and_then(Error::errno) {
-        Some(Errno::NOENT) => (ErrorKind::NotFound, "no such file or directory"),
-        Some(Errno::ACCESS | Errno::PERM) => {
-            (ErrorKind::Denied, "the workspace user does not have permission")
-        }
-        Some(Errno::XDEV | Errno::BUSY) => (ErrorKind::Denied, "it is on another mount"),
-        Some(Errno::NOTDIR | Errno::LOOP) => (
-            ErrorKind::Conflict,
-            "a part of the path is not a directory (symlinks are not followed)",
-        ),
-        Some(Errno::ISDIR) => (ErrorKind::Conflict, "it is a directory"),
-        Some(Errno::EXIST) => (ErrorKind::Conflict, "it exists and is not a directory"),
-        Some(Errno::NOTEMPTY) => (ErrorKind::Conflict, "the directory is not empty"),
-        Some(Errno::INVAL | Errno::NAMETOOLONG) => {
-            (ErrorKind::Invalid, "a name or symlink target is not allowed")
-        }
-        _ => return result.context(|| format!("cannot {verb} {path:?}")),
-    };
-    Err(Error::refusal(kind, format!("cannot {verb} {path:?}: {cause}"), Some(&path)))
-}
-
 /// Without the target of a symlink.
-fn describe_node(name: &str, stat: &Stat) -> FileInfo {
+pub fn describe_node(name: &str, stat: &Stat) -> FileInfo {
     let Stat { inode, size, mode, mtime, ctime, .. } = *stat;
     let kind = match stat.kind {
         FileType::RegularFile => FileKind::File,
@@ -61,7 +33,7 @@ fn describe_node(name: &str, stat: &Stat) -> FileInfo {
 }
 
 /// Says too whether a symlink's target is UTF-8.
-fn describe(dir: &Handle, name: &str) -> rustix::io::Result<(FileInfo, bool)> {
+pub fn describe(dir: &Handle, name: &str) -> rustix::io::Result<(FileInfo, bool)> {
     let mut info = describe_node(name, &dir.find_child(name)?.ok_or(Errno::NOENT)?);
     let target = (info.kind == FileKind::Symlink).then(|| dir.read_link(name)).transpose()?;
     info.target = target.as_ref().map(|target| String::from_utf8_lossy(target).into_owned());
@@ -169,25 +141,50 @@ pub fn write(
     let change = staged.as_ref().map_or(Edit::MakeDir { mode, mtime_ms }, Edit::Place);
     let info = store.transact(|txn| {
         edit(txn, path, &change, check)?;
-        Ok(present(files.tree.open_dir(parent).and_then(|dir| describe(&dir, name)))?)
+        describe_written(store, path)
     })?;
-    let gone = || {
-        Error::refusal(
-            ErrorKind::Conflict,
-            format!("{path:?} was removed as soon as it was written"),
-            None,
-        )
-    };
-    let (info, _) = info.ok_or_else(gone)?;
     tracing::info!(path, bytes = info.size, %caller, "file written");
+    Ok(info)
+}
+
+pub fn describe_written(store: &Store, path: &str) -> Result<FileInfo> {
+    let (parent, name) = path::split(path);
+    let found = present(store.files.tree.open_dir(parent).and_then(|dir| describe(&dir, name)))?;
+    let gone = || conflict(format!("{path:?} was removed as soon as it was written"));
+    Ok(found.ok_or_else(gone)?.0)
+}
+
+pub fn move_to(store: &Store, from: &str, to: &str, call: &Move) -> Result<FileInfo> {
+    if from.is_empty() || to.is_empty() {
+        return Err(invalid("the workspace itself cannot be moved or replaced"));
+    }
+    if path::ancestors(to).any(|ancestor| ancestor == from) {
+        return Err(invalid(format!("{from:?} cannot be moved into itself")));
+    }
+    let check = |node: &Stat, old: Option<&Stat>| {
+        check_precondition(&call.precondition, from, Some(node))?;
+        let cause = match old {
+            None => return Ok(()),
+            Some(old) if old.inode == node.inode => "is the same file",
+            Some(old) if old.is_dir() => "is a directory: give the whole new path",
+            Some(_) if node.is_dir() => "exists, and a directory replaces nothing",
+            Some(_) if !call.overwrite => "exists: set 'overwrite' to replace it",
+            Some(_) => return Ok(()),
+        };
+        Err(conflict(format!("cannot move {from:?}: {to:?} {cause}")))
+    };
+    let info = store.transact(|txn| {
+        rename(txn, from, to, check)?;
+        describe_written(store, to)
+    })?;
+    tracing::info!(path = from, to, caller = %call.caller, "file moved");
     Ok(info)
 }
 
 pub fn remove(store: &Store, path: &str, remove: &Remove) -> Result<()> {
     let &Remove { recursive, ref precondition, ref caller, .. } = remove;
     if path.is_empty() {
-        let message = "the workspace itself cannot be removed".into();
-        return Err(Error::refusal(ErrorKind::Invalid, message, None));
+        return Err(invalid("the workspace itself cannot be removed"));
     }
     store.files.tree.open_dir(path::split(path).0)?;
     let check = |stat: Option<&Stat>| {
@@ -198,7 +195,11 @@ pub fn remove(store: &Store, path: &str, remove: &Remove) -> Result<()> {
     Ok(())
 }
 
-fn check_precondition(precondition: &Precondition, path: &str, stat: Option<&Stat>) -> Result<()> {
+pub fn check_precondition(
+    precondition: &Precondition,
+    path: &str,
+    stat: Option<&Stat>,
+) -> Result<()> {
     Ok(precondition.check(path, stat.map(|stat| describe_node("", stat)).as_ref())?)
 }
 
