@@ -8,7 +8,7 @@ import { openSocket } from "./support/client.ts";
 import { Host } from "./support/host.ts";
 import { needs, startDaemon, until } from "./support/index.ts";
 import { startWithRemote } from "./support/remote.ts";
-import { background, eachBackend, manyFiles, mountAt, python, SETTINGS } from "./support/workspaces.ts";
+import { background, eachBackend, manyFiles, mountAt, python, recovered, SETTINGS } from "./support/workspaces.ts";
 
 eachBackend((backend) => {
   test("a file that is away while its entry is streamed still arrives", async (t) => {
@@ -198,11 +198,28 @@ test("the host's deletes hold after a plain reconnect", needs("root", "fuse"), a
   await run.result();
   socket.close();
   await once(socket, "close");
-  await host.write("f", "edited");
   await host.remove("f");
   await host.remove("d");
   assert.equal(await host.sh("ls"), "during\nseed\n");
   await host.assertInSync();
+});
+
+test("a file that the host moves back, and that looks like an echo, is kept", async (t) => {
+  const daemon = await startDaemon(t);
+  let socket;
+  const host = new Host(t, daemon, async () => (socket = await openSocket(daemon)));
+  await host.sh("printf original > f");
+  await daemon.sh("mv f b");
+  await host.write("unpushed", "x");
+  await host.pull();
+  socket.close();
+  await once(socket, "close");
+  await host.fs.rename(daemon.path("b"), daemon.path("f"));
+  await host.write("b", "rewritten");
+  await host.sh("true");
+  await host.sh("true");
+  await host.assertInSync();
+  assert.deepEqual(recovered(daemon), ["b: original"]);
 });
 
 test("a parent made for a push keeps the host's mode", needs("root", "fuse"), async (t) => {

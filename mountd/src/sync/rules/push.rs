@@ -26,6 +26,8 @@ struct Planner<'a, T> {
     found: Rev,
     /// The versions, with their times, that the host has moved to other paths.
     moved: HashSet<(Summary, i64)>,
+    /// Those of the files that were taken for echoes.
+    echoed: HashSet<(Summary, i64)>,
     /// For each path that the steps so far change, whether they leave a directory, or nothing.
     planned: BTreeMap<String, Option<bool>>,
     /// Paths whose rows are directories that the host has too.
@@ -65,12 +67,12 @@ impl Host {
         revs.extend(self.highest.path.as_ref().map(|_| self.highest.rev));
         let moved = others.iter().filter(|entry| revs.contains(&entry.cursor.rev));
         let moved = moved.map(|entry| (entry.version.summary(), entry.mtime_ms)).collect();
-        let (planned, shared_dirs, inhabited, steps, doubted) = Default::default();
+        let (echoed, planned, shared_dirs, inhabited, steps, doubted) = Default::default();
         let remnants = self.remnants.clone();
         #[rustfmt::skip]
         let mut planner = Planner {
-            host: self, rows, cursor, found, moved, planned, shared_dirs, inhabited, remnants,
-            steps, doubted,
+            host: self, rows, cursor, found, moved, echoed, planned, shared_dirs, inhabited,
+            remnants, steps, doubted,
         };
         for entry in entries {
             planner.plan(entry, revs.contains(&entry.cursor.rev))?;
@@ -79,6 +81,7 @@ impl Host {
             planner.finish_deletes()?;
         }
         planner.repeat_refused_deletes()?;
+        planner.keep_what_may_have_moved()?;
         let Planner { steps, doubted, remnants, .. } = planner;
         self.remnants = remnants;
         Ok((steps, doubted))
@@ -98,7 +101,10 @@ impl<T: Table> Planner<'_, T> {
             Some(row)
                 if self.is_echo(entry, &row, is_moved || self.is_moved_back(entry, &row)?) =>
             {
-                self.note_held(row, entry.version.summary(), entry.mtime_ms)
+                let pushed = (entry.version.summary(), entry.mtime_ms);
+                let is_doubtful = entry.version.content().is_some() && !self.is_repeat(entry);
+                self.echoed.extend(is_doubtful.then_some(pushed));
+                self.note_held(row, pushed.0, pushed.1)
             }
             _ => self.put(entry, row),
         }
@@ -316,6 +322,17 @@ impl<T: Table> Planner<'_, T> {
             {
                 row.origin = Origin::Unknown;
                 self.rows.renew(&mut row)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A file that the host moved back can look like an echo. Its other name is then its last.
+    fn keep_what_may_have_moved(&mut self) -> Result<()> {
+        for step in self.steps.iter_mut().filter(|_| !self.echoed.is_empty()) {
+            let row = self.rows.get(&step.path)?;
+            if row.is_some_and(|row| self.echoed.contains(&(row.version.summary(), row.mtime_ms))) {
+                step.keep = Keep::Copy;
             }
         }
         Ok(())

@@ -56,6 +56,7 @@ impl Ledger {
             } else if is_news && self.is_like_echo(entry, entries) {
                 self.host.remove(path);
                 self.exemptions.insert(MoveLikeEcho);
+                self.may_keep_copies = true;
                 self.sandbox.insert(path, Claim::Excused(MoveLikeEcho));
             }
         }
