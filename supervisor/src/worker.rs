@@ -288,11 +288,11 @@ impl Worker {
     /// `status` is `None` for a process that cannot be reaped yet.
     pub fn died(&mut self, status: Option<WaitStatus>, now: Instant) -> anyhow::Result<()> {
         self.output.relay_unfinished();
-        self.read_reports(now)?;
+        let reported = self.read_reports(now);
         let pid = Pid::as_raw(self.process.take().map(|process| process.pid));
-        if self.stopping {
+        if self.stopping || reported.is_err() {
             self.phase = Phase::Stopped;
-            return Ok(());
+            return reported;
         }
         let signal = status.and_then(WaitStatus::terminating_signal).map(Signal::try_from);
         let how = match (&self.life.offence, signal, status.and_then(WaitStatus::exit_status)) {

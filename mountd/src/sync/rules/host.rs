@@ -28,6 +28,8 @@ pub struct Host {
     pub(super) floor: Cursor,
     /// It has been asked to push everything, and has not finished.
     pub(super) is_refilling: bool,
+    /// A push may have had a path as seen through a symlink. Only a refill shows what is really there.
+    pub(super) may_be_misled: bool,
     /// It has finished a push since the daemon started, or since it was last doubted.
     pub(super) has_pushed: bool,
     /// Rows of unknown origin wait for that.
@@ -203,6 +205,9 @@ impl Host {
         }
         if self.applied.path.is_none() {
             self.review_remnants(rows)?;
+            if self.may_be_misled {
+                self.ask_for_refill();
+            }
         }
         // One that is ahead of the table is about to start from nothing, and is the same host.
         let holds_cursor = after.rev > 0 && Rev(after.rev) <= rows.rev();

@@ -1,6 +1,6 @@
 //! Which entries of a push change the tree, and what is kept of the versions that they displace.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use ipc::workspace::{Cursor, SessionId};
 use store::version::{Summary, Version};
@@ -55,6 +55,9 @@ impl Host {
         if let Sender::Host(session, given) = sender {
             cursor = Some(given);
             self.receive(rows, session, given, &mut entries)?;
+            // A refill begins with the root.
+            self.may_be_misled &= !entries.iter().any(|entry| entry.path.is_empty());
+            self.may_be_misled |= !self.is_refilling && may_have_alias(&entries);
         }
         // Deletes commute, and a directory's is judged by what those of its contents have left.
         for run in entries.chunk_by_mut(|a, b| a.version.is_deleted() && b.version.is_deleted()) {
@@ -86,6 +89,19 @@ impl Host {
         self.remnants = remnants;
         Ok((steps, doubted))
     }
+}
+
+/// Whether two entries differ only in their directories, and the push does not name both of those.
+fn may_have_alias(entries: &[&Pushed]) -> bool {
+    let live = || entries.iter().filter(|entry| !entry.version.is_deleted());
+    let dirs: HashSet<_> = live().filter(|it| it.version.is_dir()).map(|it| &*it.path).collect();
+    let mut seen = HashMap::new();
+    live().any(|it| {
+        let (dir, name) = path::split(&it.path);
+        let is_shown = dir.is_empty() || dirs.contains(dir);
+        let twin = (it.cursor.rev, it.mtime_ms, &it.version, name);
+        seen.insert(twin, is_shown).is_some_and(|other| !(other && is_shown))
+    })
 }
 
 impl<T: Table> Planner<'_, T> {

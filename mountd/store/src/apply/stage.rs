@@ -14,7 +14,7 @@ use crate::hashing::ZEROS;
 use crate::path;
 use crate::staging::Staged;
 use crate::step::Step;
-use crate::table::Table;
+use crate::table::{Rev, Table};
 use crate::tree::{Handle, KEEP_TIME, now, time_from_ms};
 use crate::txn::Txn;
 use crate::version::{Content, Version};
@@ -91,7 +91,11 @@ struct Clock {
 impl Clock {
     fn new(txn: &Txn, steps: &[Step]) -> Self {
         let times = BTreeSet::from_iter(steps.iter().map(|step| step.mtime_ms));
-        Self { now: now(), written_ms: txn.index.ledger.written_ms, times: Vec::from_iter(times) }
+        // Writes under ignored paths go unseen, and commands have run once a host has fetched.
+        let ledger = &txn.index.ledger;
+        let is_blind = !ledger.ignore.is_empty() && ledger.seen_rev > Rev::START;
+        let written_ms = if is_blind { i64::MAX } else { ledger.written_ms };
+        Self { now: now(), written_ms, times: Vec::from_iter(times) }
     }
 
     fn time(&mut self, mtime_ms: i64, is_replacing: bool) -> Timespec {
