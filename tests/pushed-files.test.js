@@ -61,6 +61,15 @@ eachBackend((backend) => {
     assert.deepEqual(await remote.changes(), { local: "x\n" });
   });
 
+  test("so does one that is older than an ignored output", async (t) => {
+    const { daemon, remote } = await startWithRemote(t, { backend, env: { MOUNT_IGNORE: "/dist" } });
+    await remote.fetch();
+    await daemon.sh("mkdir dist; echo built > dist/out");
+    await remote.push(remote.file("source", "x"));
+    const [out, source] = await timesOf(daemon, "dist/out source");
+    assert(source > out);
+  });
+
   test("what a command builds right after a push is newer than all that was pushed", async (t) => {
     const { daemon, remote } = await startWithRemote(t, { backend });
     await daemon.sh("echo x > local");
