@@ -69,6 +69,12 @@ impl Pause for &Faulty {
         self.failure_point()
     }
 
+    fn before_move(&mut self, _: &Stat, _: &Dir, _: &[u8]) -> Result<()> {
+        self.failure_point()
+    }
+
+    fn moved_from(&mut self, _: &Dir, _: &[u8], _: Stat) {}
+
     fn finish(self: Box<Self>, _: &Dir, _: &[u8], _: Action, _: Option<Stat>) {
         self.crash_point();
     }
