@@ -40,6 +40,10 @@ pub struct Exec {
     #[arg(long)]
     id: Option<String>,
 
+    /// List what it changed in the workspace, and let `computerd undo` revert that
+    #[arg(long)]
+    undoable: bool,
+
     /// The directory to run in: absolute, or relative to the workspace
     #[arg(short = 'w', long, visible_alias = "workdir", value_name = "DIR")]
     cwd: Option<String>,
@@ -101,9 +105,14 @@ impl Exec {
             let mut socket = client.websocket("/api/exec").await?;
             let signals = Signals::catch(&PASSED_SIGNALS)?;
             socket.send(Message::text(serde_json::to_string(&job)?)).await?;
-            Relay { client, started_here: true, pass_stdin: !self.no_stdin }
-                .run(socket, signals)
-                .await
+            Relay {
+                client,
+                started_here: true,
+                pass_stdin: !self.no_stdin,
+                lists_changes: self.undoable,
+            }
+            .run(socket, signals)
+            .await
         })
     }
 
@@ -117,6 +126,7 @@ impl Exec {
         NewJob {
             id: self.id.clone(),
             argv: Some(self.command.clone()),
+            undoable: self.undoable.then_some(true),
             cwd: self.cwd.clone(),
             env: Some(env.map(|(name, value)| (name, Some(value))).collect()),
             timeout_ms: self.timeout.map(|ms| ms as f64),
@@ -146,7 +156,9 @@ async fn attach(client: Client, id: &str, pass_stdin: bool) -> anyhow::Result<Ex
     let socket = client.websocket(&format!("{}/attach", job_path(id))).await;
     let socket = socket.with_context(|| id.to_owned())?;
     let signals = Signals::catch(&PASSED_SIGNALS)?;
-    Relay { client, started_here: false, pass_stdin }.run(socket, signals).await
+    Relay { client, started_here: false, pass_stdin, lists_changes: false }
+        .run(socket, signals)
+        .await
 }
 
 fn finish(work: impl Future<Output = anyhow::Result<ExitCode>>) -> ExitCode {

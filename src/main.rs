@@ -10,6 +10,7 @@ mod ports;
 mod ps;
 mod relay;
 mod signals;
+mod snapshots;
 mod status;
 mod terminal;
 
@@ -59,6 +60,15 @@ enum Command {
     Forward(ports::Forward),
     /// Copy files and directories into or out of the workspace
     Cp(cp::Cp),
+    /// Take, list and delete snapshots of the workspace
+    #[command(subcommand)]
+    Snapshot(snapshots::Snapshots),
+    /// Show what changed since a snapshot, between two, or in a job
+    Diff(snapshots::Diff),
+    /// Put the workspace, or some paths, back as they are in a snapshot
+    Restore(snapshots::Restore),
+    /// Revert what an undoable job changed
+    Undo(snapshots::Undo),
     /// Show the backend, the workers, their protections, jobs and unsynced changes
     Status(status::Status),
     /// Exit 0 if the daemon answers, and 1 if not
@@ -82,6 +92,10 @@ impl Command {
             Self::Ports(ports) => ports.run(),
             Self::Forward(forward) => forward.run(),
             Self::Cp(cp) => cp.run(),
+            Self::Snapshot(snapshot) => snapshot.run(),
+            Self::Diff(diff) => diff.run(),
+            Self::Restore(restore) => restore.run(),
+            Self::Undo(undo) => undo.run(),
             Self::Status(status) => status.run(),
             Self::Health(health) => health.run(),
             Self::Job(launcher) => launcher.run(),

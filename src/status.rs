@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use hyper::Method;
+use indicatif::HumanBytes;
 use ipc::worker::Role;
 use rpcd::dial::Body;
 use serde_json::{Value, json};
@@ -55,7 +56,7 @@ async fn promptly<T>(request: impl Future<Output = anyhow::Result<T>>) -> anyhow
     answer.with_context(|| format!("no answer from the daemon within {PATIENCE:?}"))?
 }
 
-/// The daemon's info, and two figures that are null while their worker does not answer.
+/// The daemon's info, and figures that are null while their worker does not answer.
 async fn gather(client: &Client) -> anyhow::Result<Value> {
     let get = |path| promptly(client.get::<Value>(path));
     let mut status: serde_json::Map<_, _> = promptly(client.get("/__computerd/info")).await?;
@@ -67,7 +68,12 @@ async fn gather(client: &Client) -> anyhow::Result<Value> {
         Some(json!({"running": running, "ended": jobs.len() - running, "withLeftovers": left}))
     });
     status.insert("jobs".into(), jobs.into());
-    status.insert("unsyncedChanges".into(), stats.unwrap_or_default()["unsynced_changes"].clone());
+    let stats = stats.unwrap_or_default();
+    status.insert("unsyncedChanges".into(), stats["unsynced_changes"].clone());
+    let snapshots = stats.get("snapshots").map(|count| {
+        json!({"count": count, "usedBytes": stats["snapshot_bytes"], "maxBytes": stats["snapshot_max_bytes"]})
+    });
+    status.insert("snapshots".into(), snapshots.into());
     Ok(status.into())
 }
 
@@ -83,6 +89,13 @@ fn table(status: &Value) -> String {
     if let Some(count @ 1..) = jobs["withLeftovers"].as_u64() {
         counts += &format!(", of which {count} left processes running");
     }
+    let snapshots =
+        match ["count", "usedBytes", "maxBytes"].map(|key| status["snapshots"][key].as_u64()) {
+            [Some(count), Some(used), Some(most)] => {
+                format!("{count}, using {} of {}", HumanBytes(used), HumanBytes(most))
+            }
+            _ => "?".to_owned(),
+        };
     let facts = [
         ("version", show(&status["version"])),
         ("backend", show(&backend["kind"]) + &reason.unwrap_or_default()),
@@ -91,6 +104,7 @@ fn table(status: &Value) -> String {
         ("privsep", separation.to_owned()),
         ("jobs", counts),
         ("unsynced", show(&status["unsyncedChanges"])),
+        ("snapshots", snapshots),
     ];
     let mut text = facts.map(|(name, value)| format!("{name:<9} {value}\n")).concat();
     text += "\nWORKER       PID     UID  RESTARTS  PROTECTIONS\n";

@@ -4,8 +4,9 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { needs, startDaemon, until } from "./support/index.ts";
+import { assertSameTree, needs, startDaemon, until, workspaceTree } from "./support/index.ts";
 import { Random, setting } from "./support/random.ts";
+import { startWithSnapshots } from "./support/snapshots.js";
 import { daemonPids, descriptors, heap, MIB } from "./support/usage.ts";
 import { startWorkload } from "./support/workload.js";
 import { eachBackend } from "./support/workspaces.ts";
@@ -39,6 +40,43 @@ eachBackend((backend) => {
       t.diagnostic(`${kills} kills during ${JSON.stringify(workload.done)}`);
     },
   );
+
+  test("random SIGKILLs leave every snapshot, restore and undo whole", async (t) => {
+    // Small enough that snapshots are dropped and packs rewritten all the time.
+    const env = { SNAPSHOT_MAX_BYTES: "3M" };
+    const seed = "mkdir d; for i in $(seq 30); do echo $i > d/$i; done";
+    const { daemon, post, send, snapshots } = await startWithSnapshots(t, { backend, env, seed });
+    const first = await workspaceTree(daemon);
+    assert.equal((await post("/snapshots", { name: "first" })).status, 201);
+    const random = new Random(setting("SEED", 1));
+    let [kills, rounds] = [setting("CHAOS_KILLS", 60) / 2, 0];
+    const killing = (async () => {
+      for (; kills > 0; kills--) {
+        await daemon.killWorker(random.pick(["mountd", "mountd", "execd", "rpcd"]));
+        await sleep(20 + random.below(200));
+      }
+    })();
+    // A request may fail with the worker that serves it.
+    const insist = (path) => until(path, async () => (await post(path)).status === 200);
+    try {
+      for (; kills > 0 || rounds < 8; rounds++) {
+        const [id, before] = [`job-${rounds}`, await workspaceTree(daemon)];
+        const source = `mv d e; head -c 400K /dev/urandom > e/${rounds % 3}; mv e d; rm -f d/1?; mkdir d/${id}`;
+        await until(`the end of ${id}`, async () => {
+          const job = await (await send("GET", `/${id}`)).json();
+          if (job.code === "not_found") await send("POST", "", { id, source, undoable: true });
+          return job.exit;
+        });
+        await insist(rounds % 2 ? `/jobs/${id}/undo` : "/snapshots/first/restore");
+        assertSameTree(await workspaceTree(daemon), rounds % 2 ? before : first);
+      }
+    } finally {
+      kills = 0;
+      await killing;
+    }
+    assert(Number((await snapshots())[1].id) > 2, "no snapshot was dropped");
+    t.diagnostic(`${rounds} rounds`);
+  });
 
   test("memory and descriptors stay flat under steady work", needs("root", "git", "make"), async (t) => {
     const daemon = await startDaemon(t, { backend });

@@ -201,7 +201,7 @@ impl Follower {
                 return self.finish(Err(Error::Failed(format!("cannot read the log: {error}"))));
             }
         }
-        if let Some(exit) = header.exit {
+        if let Some(exit) = header.exit.clone() {
             // The log of a lost job may be behind what was seen of it.
             let seq = match exit.outcome {
                 Outcome::Lost => self.cursor.next_seq,

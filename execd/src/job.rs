@@ -23,6 +23,7 @@ use crate::processes::Processes;
 use crate::record::Record;
 use crate::registry::Registry;
 use crate::reply::{answer, refuse};
+use crate::undo::Undo;
 use crate::{audit, descendants, route, sys};
 
 /// What a keeper has for all its jobs.
@@ -37,6 +38,7 @@ pub struct Job<'a> {
     pub tools: &'a Tools<'a>,
     pub record: Record,
     pub door: Door,
+    pub undo: Undo<'a>,
     pub processes: Processes,
     pub input: Input,
     pub outputs: [Output; 2],
@@ -168,7 +170,7 @@ impl Job<'_> {
     }
 
     fn end(&mut self, outcome: Outcome) {
-        let exit = self.processes.finish(outcome);
+        let mut exit = self.processes.finish(outcome);
         self.followers.begin_round(true);
         for stream in STREAMS {
             // A background process may go on writing, so this stops at what is there now.
@@ -183,9 +185,13 @@ impl Job<'_> {
             self.emit(stream, rest);
         }
         self.input.abandon(Error::Ended);
+        exit.changes = self
+            .undo
+            .end(&self.tools.registry, &self.record.header, self.daemon_is_stopping)
+            .map(Box::new);
         // Before anyone hears of the exit, who may then use the id again at once.
         let (record, door) = (&mut self.record, &mut self.door);
-        let recorded = self.tools.registry.end(record, door, exit, self.processes.any_left());
+        let recorded = self.tools.registry.end(record, door, &exit, self.processes.any_left());
         self.check_record(recorded);
         for call in self.followers.take_awaiting_end() {
             self.follow(call, Wanted::Snapshot);

@@ -11,7 +11,7 @@
 //! | `pool` | execd's own loop |
 //! | `keeper`, `clerk`, `witness` | The processes that it forks |
 //! | `start`, `job`, `route`, `ports` | A new job, its life, and calls about other jobs |
-//! | `launch`, `processes`, `input`, `output`, `followers` | The parts of a running job |
+//! | `launch`, `processes`, `input`, `output`, `followers`, `undo` | The parts of a running job |
 //! | `registry`, `record`, `log` | What is kept of jobs |
 
 mod audit;
@@ -38,6 +38,7 @@ mod route;
 mod start;
 mod strays;
 mod sys;
+mod undo;
 mod witness;
 mod words;
 

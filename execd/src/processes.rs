@@ -163,6 +163,6 @@ impl Processes {
         } else {
             None
         };
-        Exit { outcome, cause, usage }
+        Exit { outcome, cause, usage, changes: None }
     }
 }

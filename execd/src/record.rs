@@ -12,7 +12,7 @@ use crate::log::{Cap, Extent, HEADER, Log, Stream};
 use crate::strays::Mark;
 
 /// Written after the header of a running job, so that its exit needs no new block.
-const ROOM_FOR_EXIT: usize = 512;
+const ROOM_FOR_EXIT: usize = 1024;
 
 /// One line of JSON.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,6 +32,7 @@ pub struct Header {
     pub cap: Cap,
     pub mark: Mark,
     pub retention: Duration,
+    pub is_undoable: bool,
     pub exit: Option<Exit>,
     pub ended_at: Option<SystemTime>,
     /// Its keeper still has processes or an exit to see to, and so holds a lock on the file.
@@ -90,7 +91,8 @@ impl Record {
             stderr_bytes: log.written_bytes(Stream::Stderr),
             missing_stdout_bytes: log.missing_bytes(Stream::Stdout),
             missing_stderr_bytes: log.missing_bytes(Stream::Stderr),
-            exit: header.exit,
+            is_undoable: header.is_undoable,
+            exit: header.exit.clone(),
             leftovers: Vec::new(),
         }
     }

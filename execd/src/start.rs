@@ -17,6 +17,7 @@ use crate::processes::Processes;
 use crate::record::Header;
 use crate::reply::refuse;
 use crate::strays::Mark;
+use crate::undo::Undo;
 
 /// Of each text in a record's header.
 const SUMMARY_BYTES: usize = 1024;
@@ -25,11 +26,15 @@ const MAX_RETENTION: Duration = Duration::from_secs(10 * 365 * 86_400);
 /// Starts the job, with `call` as its first follower. `None` if the call was refused.
 pub fn start<'a>(tools: &'a Tools<'a>, spec: JobSpec, call: Channel) -> Option<Job<'a>> {
     let config = tools.config;
-    let reserved = header(tools, &spec).and_then(|header| {
+    let reserved = header(tools, &spec).and_then(|mut header| {
         let cgroup = Cgroup::create(config, spec.limits)?;
-        Ok((cgroup, tools.registry.claim(header).map_err(failed)?.ok_or(Error::Busy)?))
+        let undo = Undo::begin(config, &tools.registry, &header, spec.undoable)?;
+        header.is_undoable = undo.has_begun();
+        let claimed =
+            tools.registry.claim(header).map_err(failed).and_then(|it| it.ok_or(Error::Busy));
+        Ok((cgroup, claimed.inspect_err(|_| undo.cancel())?, undo))
     });
-    let (cgroup, (mut record, door)) = reserved.map_err(|error| refuse(&call, error)).ok()?;
+    let (cgroup, (mut record, door), undo) = reserved.map_err(|error| refuse(&call, error)).ok()?;
 
     let started = Instant::now();
     let launched = tools.launcher.launch(&spec, record.header.mark, cgroup.as_ref());
@@ -51,6 +56,7 @@ pub fn start<'a>(tools: &'a Tools<'a>, spec: JobSpec, call: Channel) -> Option<J
         tools,
         record,
         door,
+        undo,
         processes: Processes::new(leader, cgroup, started, timeout, spec.grace),
         input: Input::new(ends.input, spec.stdin),
         outputs: ends.outputs.map(|source| Output::new(source, spec.text)),
@@ -88,6 +94,7 @@ fn header(tools: &Tools<'_>, spec: &JobSpec) -> Reply<Header> {
         cap: Cap::new(own_cap.unwrap_or(config.log_max_bytes), own_cap.is_some()),
         mark: Mark::new().map_err(failed)?,
         retention: spec.retention.after_end.unwrap_or(config.retention).min(MAX_RETENTION),
+        is_undoable: false,
         exit: None,
         ended_at: None,
         is_held: true,

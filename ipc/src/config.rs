@@ -74,6 +74,8 @@ pub struct MountdConfig {
     /// False when this mountd replaces one that died.
     pub first_start: bool,
     pub workspace_user: User,
+    /// `None` leaves it to mountd.
+    pub snapshot_max_bytes: Option<u64>,
     /// Normalised patterns.
     pub ignore: Vec<String>,
     /// Changes when the secret does, and does not reveal it.
@@ -82,6 +84,8 @@ pub struct MountdConfig {
     pub heartbeat_timeout: Duration,
     pub calls: Acceptor,
     pub witness: Dialer,
+    /// For the calls about undoable jobs. `None` unless commands run in the workspace.
+    pub runs: Option<Acceptor>,
 }
 
 /// What lets a mount outlive mountd. The supervisor makes these once and never looks inside.
@@ -135,6 +139,10 @@ pub struct ExecdConfig {
     pub calls: Acceptor,
     /// `None` without a mountd.
     pub witness: Option<Acceptor>,
+    /// For undoable jobs. `None` unless commands run in a workspace.
+    pub mountd: Option<Dialer>,
+    /// Whether a job is undoable if it does not say.
+    pub undoable: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::Fd;
 use crate::call::Call;
 use crate::ports::{ConnectPort, ListPorts, Listener, Unreachable};
+use crate::snapshots::JobChanges;
 
 /// The longest id, and the longest label.
 pub const MAX_NAME_BYTES: usize = 1024;
@@ -133,6 +134,9 @@ pub enum Error {
     /// A limit that this machine cannot enforce.
     #[error("{0}")]
     Unenforceable(String),
+    /// For the snapshot that would make the job undoable.
+    #[error("{0}")]
+    NoSpace(String),
     /// A bound is reached, so the same call may succeed later.
     #[error("{0}")]
     Crowded(String),
@@ -166,6 +170,8 @@ pub struct JobSpec {
     /// Make every event valid UTF-8, replacing what is not, before it is counted and logged.
     pub text: bool,
     pub retention: Retention,
+    /// In place of the daemon's default. With `Some(true)`, it does not run without a snapshot.
+    pub undoable: Option<bool>,
 }
 
 impl JobSpec {
@@ -187,6 +193,7 @@ impl JobSpec {
             until_outputs_close: false,
             text: false,
             retention: Retention::default(),
+            undoable: None,
         }
     }
 }
@@ -277,6 +284,8 @@ pub struct Info {
     pub started_at: SystemTime,
     pub terminal: bool,
     pub stdin: StdinState,
+    /// A snapshot has its start.
+    pub is_undoable: bool,
     /// Of the latest event, or 0.
     pub last_seq: u64,
     /// The log holds every event after this one.
@@ -337,12 +346,14 @@ pub enum Event {
     Exit(Exit),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
     pub outcome: Outcome,
     /// What brought the outcome about, if the job did not.
     pub cause: Option<Cause>,
     pub usage: Usage,
+    /// Of a job that was meant to be undoable.
+    pub changes: Option<Box<JobChanges>>,
 }
 
 impl Exit {

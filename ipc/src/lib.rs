@@ -17,6 +17,7 @@ pub mod log;
 pub mod ports;
 mod role;
 pub mod seccomp;
+pub mod snapshots;
 pub mod units;
 pub mod witness;
 pub mod worker;

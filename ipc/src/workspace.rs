@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::files::*;
 use crate::codec::Fd;
+use crate::snapshots::{
+    Compare, DeleteSnapshot, ListSnapshots, Piece, ReadSnapshotFile, Restore, Snapshot,
+    TakeSnapshot,
+};
 
 /// Files are cut into chunks of this size; only the last is shorter.
 pub const CHUNK_BYTES: usize = 512 * 1024;
@@ -34,6 +38,12 @@ crate::calls! {
         EndSession -> ();
         GetStats -> Stats;
         MakeCheckpoint -> Checkpoint;
+        TakeSnapshot -> Snapshot;
+        ListSnapshots -> (), items Piece;
+        DeleteSnapshot -> ();
+        ReadSnapshotFile -> Opened;
+        Compare -> (), items Piece;
+        Restore -> (), items Piece;
         ReadFile -> Opened;
         ListDirectory -> (), items Listed;
         Write -> FileInfo, inputs Whole;

@@ -1,20 +1,23 @@
 //! Answers rpcd's calls, each on a thread of its own. No other module touches their channels.
 
 use std::collections::HashSet;
-use std::io;
+use std::io::{self, BufWriter, Write as _};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipc::call::{Call, Items, Responder, refuse};
 use ipc::link::Acceptor;
+use ipc::snapshots::{Piece, RunRequest};
 use ipc::workspace::{self as wire, Download, ErrorKind, Opened, Request, Watch};
 use ipc::{Channel, Fd};
 use rustix::event::{PollFd, PollFlags};
+use store::snapshots::Snapshots;
 use store::tree::{descriptor_share, time_from_ms};
 use store::{Error, Result, Rev, Store};
 
 use crate::files::{self, Caller, Last, Paths};
+use crate::snapshots::{self, Diff, write_json};
 use crate::sync::fetch::Fetching;
 use crate::sync::{Endpoint, push};
 
@@ -22,8 +25,15 @@ const MAX_CALLS: usize = 2048;
 const DESCRIPTORS_PER_CALL: usize = 4;
 /// A busy command's writes are reported together.
 const GATHER_MS: i64 = 50;
+const PIECE_BYTES: usize = 128 << 10;
+const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
 
-pub fn serve(endpoint: &Arc<Endpoint>, paths: &Arc<Paths>, calls: &Acceptor) -> io::Result<()> {
+pub fn serve(
+    endpoint: &Arc<Endpoint>,
+    paths: &Arc<Paths>,
+    kept: &Arc<Snapshots>,
+    calls: &Acceptor,
+) -> io::Result<()> {
     let (running, limit) = (Arc::new(()), MAX_CALLS.min(descriptor_share() / DESCRIPTORS_PER_CALL));
     let mut rpcd = None;
     loop {
@@ -42,8 +52,9 @@ pub fn serve(endpoint: &Arc<Endpoint>, paths: &Arc<Paths>, calls: &Acceptor) -> 
             continue;
         }
         let (endpoint, paths, running) = (endpoint.clone(), paths.clone(), running.clone());
+        let kept = kept.clone();
         let spawned = std::thread::Builder::new().name("call".into()).spawn(move || {
-            if let Err(error) = answer(&endpoint, &paths, &mut call).map_err(to_wire) {
+            if let Err(error) = answer(&endpoint, &paths, &kept, &mut call).map_err(to_wire) {
                 // This fails when the error is that the caller has gone.
                 if refuse(&call, &error).is_ok()
                     && matches!(error.kind, ErrorKind::Failed | ErrorKind::NoSpace)
@@ -59,7 +70,12 @@ pub fn serve(endpoint: &Arc<Endpoint>, paths: &Arc<Paths>, calls: &Acceptor) -> 
     }
 }
 
-fn answer(endpoint: &Endpoint, paths: &Paths, channel: &mut Channel) -> Result<()> {
+fn answer(
+    endpoint: &Endpoint,
+    paths: &Paths,
+    kept: &Snapshots,
+    channel: &mut Channel,
+) -> Result<()> {
     let store = &*endpoint.store;
     match &channel.recv()? {
         Request::GetWatermarks(call) => {
@@ -97,7 +113,45 @@ fn answer(endpoint: &Endpoint, paths: &Paths, channel: &mut Channel) -> Result<(
             store.files.objects.release_session(call.session);
             reply(call, (), channel)
         }
-        Request::GetStats(call) => reply(call, endpoint.stats(), channel),
+        Request::GetStats(call) => {
+            let mut stats = endpoint.stats();
+            stats.figures.extend(kept.figures(store).map(|(name, figure)| (name.into(), figure)));
+            reply(call, stats, channel)
+        }
+        Request::TakeSnapshot(call) => {
+            let taken = kept.take(store, call.name.as_deref())?;
+            tracing::info!(
+                snapshot = taken.id,
+                name = taken.name,
+                caller = call.caller,
+                "snapshot taken"
+            );
+            reply(call, taken, channel)
+        }
+        Request::ListSnapshots(call) => {
+            let list = kept.list(store)?;
+            reply_with_text(call, channel, |out| write_json(out, &list))
+        }
+        Request::DeleteSnapshot(call) => {
+            kept.delete(store, &call.snapshot)?;
+            tracing::info!(snapshot = call.snapshot, caller = call.caller, "snapshot deleted");
+            reply(call, (), channel)
+        }
+        Request::ReadSnapshotFile(call) => paths.on_text("read", &call.path, |path| {
+            let (info, excerpt) = snapshots::read(store, kept, call, path)?;
+            excerpt.iter().try_for_each(|excerpt| excerpt.check_start(kept, path))?;
+            let (near, far) = excerpt.as_ref().map(|_| UnixStream::pair()).transpose()?.unzip();
+            reply(call, Opened { info, content: far.map(Fd::new) }, channel)?;
+            excerpt.zip(near).map_or(Ok(()), |(excerpt, near)| excerpt.send_to(kept, path, near))
+        }),
+        Request::Compare(call) => {
+            let diff = Diff::new(store, kept, paths, call)?;
+            reply_with_text(call, channel, |out| diff.write(out))
+        }
+        Request::Restore(call) => {
+            let restored = snapshots::restore(store, kept, paths, call)?;
+            reply_with_text(call, channel, |out| write_json(out, &restored))
+        }
         Request::MakeCheckpoint(call) => reply(call, store.checkpoint()?, channel),
         Request::ReadFile(call) => {
             paths.on("read", &call.path, Last::follow_if(call.follow), |path| {
@@ -157,6 +211,63 @@ fn answer(endpoint: &Endpoint, paths: &Paths, channel: &mut Channel) -> Result<(
 
 fn reply<C: Call>(call: &C, reply: C::Reply, channel: &mut Channel) -> Result<()> {
     Ok(Responder::to(call, channel).reply(&reply).map(drop)?)
+}
+
+/// Answers keepers, one at a time: snapshots are taken in turn anyway.
+pub fn serve_runs(store: &Store, snapshots: &Snapshots, calls: &Acceptor) -> io::Result<()> {
+    let answer = |channel: &mut Channel| {
+        channel.socket().set_read_timeout(Some(KEEPER_PATIENCE))?;
+        match &channel.recv()? {
+            RunRequest::BeginRun(call) => {
+                reply(call, snapshots.begin_run(store, &call.0)?, channel)
+            }
+            RunRequest::CancelRun(call) => {
+                reply(call, snapshots.cancel_run(store, &call.0)?, channel)
+            }
+            RunRequest::EndRun(call) => {
+                if call.is_stopping {
+                    store.backend.note_stop();
+                }
+                reply(call, snapshots.end_run(store, &call.run, &call.others)?, channel)
+            }
+        }
+    };
+    loop {
+        let mut call = match calls.accept() {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => continue,
+            other => other?,
+        };
+        if let Err(error) = answer(&mut call) {
+            let _ = refuse(&call, &to_wire(error));
+        }
+    }
+}
+
+/// Replies, and sends what `write` writes.
+fn reply_with_text<C: Call<Reply = (), Item = Piece>>(
+    call: &C,
+    channel: &mut Channel,
+    write: impl FnOnce(&mut BufWriter<Text<'_, C>>) -> Result<()>,
+) -> Result<()> {
+    let text = Text(Responder::to(call, channel).reply(&())?);
+    let mut buffered = BufWriter::with_capacity(PIECE_BYTES, text);
+    let written = write(&mut buffered).and_then(|()| Ok(buffered.flush()?));
+    // After an error, what is still in the buffer is not sent.
+    let (Text(items), _) = buffered.into_parts();
+    written.and_then(|()| Ok(items.send(&None)?))
+}
+
+struct Text<'a, C>(Items<'a, C>);
+
+impl<C: Call<Item = Piece>> io::Write for Text<'_, C> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
+        self.0.send(&Some(piece.to_vec().into())).map(|()| piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Streams the paths that change, until the caller hangs up.

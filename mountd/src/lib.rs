@@ -3,6 +3,7 @@
 mod backend;
 mod calls;
 mod files;
+mod snapshots;
 mod sync;
 mod vital;
 
@@ -14,6 +15,7 @@ use ipc::Channel;
 use ipc::config::MountdConfig;
 use ipc::control::{Order, Report};
 use ipc::ignore::Matcher;
+use store::snapshots::Snapshots;
 use store::tree::descriptor_share;
 use store::{Files, Options, Patrol, Store};
 
@@ -64,9 +66,17 @@ fn start(config: &MountdConfig) -> Result<Arc<Store>> {
     let store = Arc::new(Store::open(files, backend, options)?);
     let endpoint = Arc::new(Endpoint::new(store.clone(), config));
 
-    let (served, calls) = (endpoint.clone(), config.calls.clone());
+    let snapshots =
+        Snapshots::new(&store, &config.state_dir, config.snapshot_max_bytes, config.first_start);
+    let snapshots = Arc::new(snapshots?);
+
+    let (served, kept, calls) = (endpoint.clone(), snapshots.clone(), config.calls.clone());
     let paths = Arc::new(files::Paths::new(store.files.clone(), &config.mount_point));
-    spawn_vital("calls", move || calls::serve(&served, &paths, &calls))?;
+    spawn_vital("calls", move || calls::serve(&served, &paths, &kept, &calls))?;
+    if let Some(calls) = config.runs.clone() {
+        let (served, kept) = (store.clone(), snapshots.clone());
+        spawn_vital("runs", move || calls::serve_runs(&served, &kept, &calls))?;
+    }
     spawn_vital("upkeep", move || {
         if let Err(error) = endpoint.settle() {
             tracing::warn!("cannot compare the workspace with the index yet: {error}");
@@ -77,6 +87,7 @@ fn start(config: &MountdConfig) -> Result<Arc<Store>> {
             endpoint.store.files.objects.release_abandoned();
             // The next call that needs the index reports what is wrong with it.
             let _ = patrol.go_on(&endpoint.store, UPKEEP_INTERVAL / 100);
+            let _ = snapshots.flush(&endpoint.store);
         }
     })?;
     Ok(store)

@@ -39,6 +39,7 @@ pub struct Relay {
     pub client: Client,
     pub started_here: bool,
     pub pass_stdin: bool,
+    pub lists_changes: bool,
 }
 
 enum Ending {
@@ -74,7 +75,15 @@ impl Relay {
         drop(raw_mode);
         let id = printable(&job.id);
         match ending.with_context(|| format!("job {id}"))? {
-            Ending::Exited(exit) => status(&exit),
+            Ending::Exited(exit) => {
+                let changes = exit.changes.as_ref();
+                if let Some(changes) =
+                    changes.filter(|it| self.lists_changes || it.not_undoable.is_some())
+                {
+                    write!(io::stderr(), "{}", crate::snapshots::summary(&id, changes)).ok();
+                }
+                status(&exit)
+            }
             Ending::Detached => {
                 writeln!(io::stderr(), "detached; to go back: computerd attach {id}").ok();
                 Ok(ExitCode::SUCCESS)

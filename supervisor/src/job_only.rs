@@ -98,6 +98,8 @@ fn plan(place: &Place, socket: JobSocketConfig, logging: &LogSettings) -> anyhow
         mount_point: place.directory.clone(),
         calls,
         witness: None,
+        mountd: None,
+        undoable: false,
     };
     let workers = [Config::Execd(execd), Config::JobRpcd { socket, execd: to_execd }];
     Ok(Plan {

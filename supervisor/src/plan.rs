@@ -65,6 +65,7 @@ pub fn prepare(
     let (to_mountd, mountd_calls) = link()?;
     let (to_execd, execd_calls) = link()?;
     let (to_witness, witness_calls) = link()?;
+    let (to_runs, runs) = (served.backend != Backend::None).then(link).transpose()?.unzip();
     let (lifeline_end, lifeline) = std::io::pipe()?;
 
     let mountd = MountdConfig {
@@ -80,11 +81,13 @@ pub fn prepare(
         discard_index,
         first_start: true,
         workspace_user: users.workspace.user.clone(),
+        snapshot_max_bytes: settings.snapshot_max_bytes,
         ignore: ignore.clone(),
         host_tag: host_tag(secret.as_deref()),
         heartbeat_timeout: settings.heartbeat_timeout_ms,
         calls: mountd_calls,
         witness: to_witness,
+        runs,
     };
     let mut mountd = Spec::new(Config::Mountd(mountd), users, levels);
     mountd.confinement.writable.push(tree.directory.clone());
@@ -117,6 +120,8 @@ pub fn prepare(
         mount_point,
         calls: execd_calls,
         witness: Some(witness_calls),
+        mountd: to_runs,
+        undoable: settings.exec_undoable,
     };
 
     let open_to_all = secret.is_some() || settings.allow_unauthenticated;

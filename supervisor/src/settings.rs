@@ -69,6 +69,10 @@ pub struct Settings {
     #[arg(long, env, value_name = "FILE", value_parser = index)]
     pub computerd_db: Option<IndexSetting>,
 
+    /// How much disk snapshots may use [default: a fifth of STATE_DIR's filesystem]
+    #[arg(long, env, value_name = "SIZE", value_parser = positive_size)]
+    pub snapshot_max_bytes: Option<u64>,
+
     /// Who runs commands and owns the workspace: USER[:GROUP], by name or number [default: the mount point's
     /// owner unless root, else "workspace", else 60900]
     #[arg(long, env, value_name = "USER")]
@@ -97,6 +101,10 @@ pub struct Settings {
     /// How long a command's status and output are kept after its end
     #[arg(long, env, value_name = "TIME", default_value = "5m", value_parser = positive_time)]
     pub exec_retention_ms: Duration,
+
+    /// Take snapshots around every command, so that each can be undone
+    #[arg(long, env, value_parser = boolean)]
+    pub exec_undoable: bool,
 
     /// How long commands have between SIGTERM and SIGKILL when the daemon stops
     #[arg(long, env, value_name = "TIME", default_value = "5s", value_parser = time)]

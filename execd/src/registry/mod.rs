@@ -77,10 +77,10 @@ impl<'a> Registry<'a> {
         &self,
         record: &mut Record,
         door: &mut Door,
-        exit: Exit,
+        exit: &Exit,
         has_leftovers: bool,
     ) -> io::Result<()> {
-        record.header.exit = Some(exit);
+        record.header.exit = Some(exit.clone());
         record.header.ended_at = Some(SystemTime::now());
         record.header.is_held = has_leftovers;
         self.locked(|| {
@@ -92,7 +92,7 @@ impl<'a> Registry<'a> {
                 *door = new_door;
                 self.remove(&std::mem::replace(record, moved))?;
             }
-            self.settle(record, Some(&exit))
+            self.settle(record, Some(exit))
         })
     }
 
@@ -214,9 +214,13 @@ impl Registry<'_> {
         let processes = header.mark.kill_bearers();
         let wall = header.started_at.elapsed().unwrap_or_default();
         let usage = Usage { wall, ..Usage::default() };
-        let lost =
-            header.exit.is_none().then_some(Exit { outcome: Outcome::Lost, cause: None, usage });
-        if let Some(exit) = lost {
+        let lost = header.exit.is_none().then_some(Exit {
+            outcome: Outcome::Lost,
+            cause: None,
+            usage,
+            changes: None,
+        });
+        if let Some(exit) = lost.clone() {
             (header.exit, header.ended_at) = (Some(exit), Some(SystemTime::now()));
             header.retention = header.retention.max(MIN_LOST_RETENTION);
         }
@@ -226,7 +230,7 @@ impl Registry<'_> {
             return Ok(());
         }
         tracing::warn!(id = record.header.id, processes, "killed a job that had lost its keeper");
-        lost.inspect(|exit| audit::ended(&record.header, exit));
+        lost.as_ref().inspect(|exit| audit::ended(&record.header, exit));
         self.settle(record, lost.as_ref())
     }
 

@@ -23,11 +23,13 @@ pub struct Shim {
     mapped_files: Mutex<Vec<String>>,
     /// Someone has asked for changes since the last patrol began.
     was_asked: AtomicBool,
+    is_stopping: AtomicBool,
 }
 
 impl Shim {
     pub fn new(files: Arc<Files>, watcher: Arc<Watcher>, witness: Dialer) -> Self {
-        Self { files, watcher, witness, mapped_files: Mutex::default(), was_asked: false.into() }
+        let (mapped_files, was_asked, is_stopping) = Default::default();
+        Self { files, watcher, witness, mapped_files, was_asked, is_stopping }
     }
 }
 
@@ -53,13 +55,21 @@ impl Backend for Shim {
         self.was_asked.swap(false, Ordering::Relaxed)
     }
 
+    fn note_stop(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+    }
+
     /// A store through a mapping raises no event, and need not move the file's times.
     fn mark_suspects(&self) {
         self.was_asked.store(true, Ordering::Relaxed);
-        let asked = self.witness.call(&witness::Request::MappedFiles).and_then(|mut call| {
+        let ask = |mut call: ipc::Channel| {
             call.socket().set_read_timeout(Some(Duration::from_secs(10)))?;
             call.recv::<Vec<String>>()
-        });
+        };
+        let asked = match self.is_stopping.load(Ordering::Relaxed) {
+            true => Err(io::ErrorKind::NotConnected.into()),
+            false => self.witness.call(&witness::Request::MappedFiles).and_then(ask),
+        };
         let mut earlier = self.mapped_files.lock();
         // Those unmapped since the last look too: their event may still be on its way.
         for path in earlier.iter().chain(asked.iter().flatten()) {

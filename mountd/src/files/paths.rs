@@ -48,6 +48,21 @@ impl Paths {
         worded(verb, &path, work(&path))
     }
 
+    /// Like [`Self::on`], for a path in a snapshot: what the tree holds now has no say.
+    pub fn on_text<T>(
+        &self,
+        verb: &str,
+        given: &str,
+        work: impl FnOnce(&str) -> Result<T>,
+    ) -> Result<T> {
+        let inside =
+            if given.starts_with('/') { below(&self.mount_point, given) } else { Some(given) };
+        let outside = || format!("{given:.200?} is outside the workspace, {}", self.mount_point);
+        let plain = inside.ok_or_else(outside).and_then(path::normalise);
+        let path = plain.map_err(|cause| invalid(format!("bad path: {cause}")))?;
+        worded(verb, &path, work(&path))
+    }
+
     fn resolve(&self, given: &str, last: Last) -> Result<String> {
         let bad = |cause: &str| invalid(format!("bad path: {cause}"));
         if given.contains('\0') {

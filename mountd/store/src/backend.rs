@@ -33,6 +33,9 @@ pub trait Backend: Send + Sync {
     /// Marks the files whose bytes may have changed without a sign.
     fn mark_suspects(&self) {}
 
+    /// The daemon is stopping, so no other worker will answer.
+    fn note_stop(&self) {}
+
     /// Whether to begin another round of [`crate::Patrol`].
     fn wants_patrol(&self) -> bool {
         false

@@ -181,7 +181,7 @@ fn compare(files: &Files, row: &Row, read: Option<(Content, Stat)>) -> Read {
     read.map_or(Read::Nothing, |(content, stat)| Read::Changed(content, stat))
 }
 
-fn open(files: &Files, path: &str) -> Result<Option<(Handle, Stat)>> {
+pub(crate) fn open(files: &Files, path: &str) -> Result<Option<(Handle, Stat)>> {
     match files.tree.open_file(path) {
         Ok(opened) => Ok(Some(opened).filter(|(_, stat)| stat.size <= MAX_FILE_BYTES)),
         Err(errno) if is_absent(errno) || Why::of(errno).is_some() => Ok(None),

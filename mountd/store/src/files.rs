@@ -13,6 +13,7 @@ use crate::marks::Changes;
 use crate::objects::Objects;
 use crate::staging::{self, Staging};
 use crate::tree::{Handle, Inode};
+use crate::writers::Writers;
 
 pub struct Files {
     pub tree: Handle,
@@ -21,6 +22,7 @@ pub struct Files {
     pub objects: Objects,
     pub staging: Arc<Staging>,
     pub(crate) state: Handle,
+    pub(crate) writers: Writers,
 }
 
 impl Files {
@@ -34,7 +36,8 @@ impl Files {
         let _ = journal.map(|journal| tree.undo_and_record_lifts(journal));
         let staging = Staging::new(&state, &tree)?;
         let objects = Objects::new(state.open_dir("")?, staging.clone());
-        Ok(Self { tree, ignore, changes: Changes::unknown(), objects, staging, state })
+        let writers = Writers::new(state.open_dir("")?);
+        Ok(Self { tree, ignore, changes: Changes::unknown(), objects, staging, state, writers })
     }
 
     pub fn is_ignored(&self, path: &str) -> bool {

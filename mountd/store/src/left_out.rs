@@ -58,6 +58,11 @@ impl LeftOut {
         self.paths.len() as u64
     }
 
+    /// Those that are UTF-8.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.paths.keys().filter_map(|path| str::from_utf8(path).ok())
+    }
+
     pub fn add(&mut self, path: Vec<u8>, why: Why) {
         if !self.logged.contains(&why) {
             self.logged.push(why);

@@ -24,6 +24,7 @@ mod patrol;
 mod recovery;
 mod reserve;
 pub mod scan;
+pub mod snapshots;
 pub mod staging;
 pub mod stamp;
 mod step;
@@ -32,6 +33,7 @@ mod table;
 pub mod tree;
 mod txn;
 pub mod version;
+mod writers;
 
 pub use self::backend::{Backend, Dir, Pause};
 pub use self::error::{Context, Error, Result};

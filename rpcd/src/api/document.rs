@@ -9,7 +9,7 @@ use super::attach::{self, Control, Notice};
 use super::file_types::FileKind;
 use super::job_types::Stream;
 use super::problem::Problem;
-use super::{archive, browse, changes, edit, files, jobs, output, ports, result};
+use super::{archive, browse, changes, edit, files, jobs, output, ports, result, snapshots};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -44,6 +44,13 @@ use super::{archive, browse, changes, edit, files, jobs, output, ports, result};
         archive::read_archive,
         archive::write_archive,
         changes::changes,
+        snapshots::take,
+        snapshots::list,
+        snapshots::delete,
+        snapshots::restore,
+        snapshots::undo,
+        snapshots::diff,
+        snapshots::diff_paths,
     ),
     components(schemas(Problem, Control, Notice, Stream, FileKind)),
     security(("secret" = [])),

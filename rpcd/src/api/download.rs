@@ -10,6 +10,7 @@ use axum::http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 use ipc::codec::Fd;
+use ipc::snapshots::ReadSnapshotFile;
 use ipc::workspace::{ByteRange, ListDirectory, Listed, Opened, ReadFile, Reply};
 use tokio::io::AsyncReadExt;
 
@@ -49,19 +50,22 @@ pub struct Download {
     pub mountd: Arc<Mountd>,
     pub path: String,
     pub follow: bool,
+    pub snapshot: Option<String>,
     pub hangup: Hangup,
 }
 
 impl Download {
     pub async fn open(&self, range: ByteRange) -> Reply<(Ticket, Opened)> {
         let ticket = self.mountd.files.enter(1).await;
-        Ok((
-            ticket,
-            self.mountd
-                .open(ReadFile { path: self.path.clone(), follow: self.follow, range })
-                .await?
-                .0,
-        ))
+        let opened = match (self.path.clone(), self.snapshot.clone()) {
+            (path, None) => {
+                self.mountd.open(ReadFile { path, follow: self.follow, range }).await?.0
+            }
+            (path, Some(snapshot)) => {
+                self.mountd.open(ReadSnapshotFile { snapshot, path, range }).await?.0
+            }
+        };
+        Ok((ticket, opened))
     }
 
     pub fn file(

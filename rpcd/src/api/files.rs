@@ -27,6 +27,7 @@ pub struct ReadQuery {
     /// As `/api/stat`. The document leaves it out, so that a read has one type of answer.
     #[serde(default, deserialize_with = "switch")]
     stat: bool,
+    snapshot: Option<String>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -69,7 +70,7 @@ pub struct RemoveQuery {
 ///
 /// A directory gives its entries as JSON, for which `/api/list` has a typed answer.
 #[utoipa::path(get, path = "/api/files/{path}",
-    params(FilePath, Conditions, ("Range" = Option<String>, Header, nullable = false, description = "One range of bytes")),
+    params(FilePath, Conditions, ("snapshot" = Option<String>, Query, nullable = false, description = "Read the file as it is in the snapshot with this id or name"), ("Range" = Option<String>, Header, nullable = false, description = "One range of bytes")),
     responses(
         (status = 200, description = "The bytes", body = Binary, content_type = "application/octet-stream"),
         (status = 206, description = "The range", body = Binary, content_type = "application/octet-stream"),
@@ -80,12 +81,13 @@ pub async fn read(
     State(daemon): Shared,
     uri: Uri,
     Extension(hangup): Extension<Hangup>,
-    Checked(Query(query)): Checked<Query<ReadQuery>>,
+    Checked(Query(ReadQuery { stat, snapshot })): Checked<Query<ReadQuery>>,
     headers: HeaderMap,
 ) -> Result<Response> {
     let path = FilePath::of(&uri)?;
-    let download = Download { mountd: daemon.mountd.clone(), path, follow: !query.stat, hangup };
-    get(download, query, headers).await
+    let download =
+        Download { mountd: daemon.mountd.clone(), path, follow: !stat, snapshot, hangup };
+    get(download, stat, headers).await
 }
 
 /// Describe a file, directory or symlink
@@ -99,35 +101,44 @@ pub async fn stat(
     Checked(Query(StatQuery { follow })): Checked<Query<StatQuery>>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let download =
-        Download { mountd: daemon.mountd.clone(), path: FilePath::of(&uri)?, follow, hangup };
-    get(download, ReadQuery { stat: true }, headers).await
+    let download = Download {
+        mountd: daemon.mountd.clone(),
+        path: FilePath::of(&uri)?,
+        follow,
+        snapshot: None,
+        hangup,
+    };
+    get(download, true, headers).await
 }
 
-async fn get(download: Download, query: ReadQuery, headers: HeaderMap) -> Result<Response> {
+async fn get(download: Download, stat: bool, headers: HeaderMap) -> Result<Response> {
     let mut precondition = precondition(&headers)?;
     let known = precondition.if_none_match.take();
-    let mut asked = parse_range(header(&headers, RANGE)).filter(|_| !query.stat);
+    let mut asked = parse_range(header(&headers, RANGE)).filter(|_| !stat);
     let (ticket, opened) = loop {
-        let range = if query.stat { ByteRange::Last(0) } else { asked.unwrap_or(WHOLE_FILE) };
+        let range = if stat { ByteRange::Last(0) } else { asked.unwrap_or(WHOLE_FILE) };
         let (ticket, opened) = download.open(range).await?;
         if asked.take_if(|_| !allows_range(&headers, &opened.info.etag)).is_none() {
             break (ticket, opened);
         }
     };
     let (path, info) = (&download.path, &opened.info);
-    if !query.stat && !matches!(info.kind, workspace::FileKind::File | workspace::FileKind::Dir) {
+    if !stat && !matches!(info.kind, workspace::FileKind::File | workspace::FileKind::Dir) {
         return Err(Problem::new(Code::Conflict, format_args!("{path} is not a regular file")));
     }
+    if !stat && download.snapshot.is_some() && info.kind == workspace::FileKind::Dir {
+        let cause = format!("{path} is a directory, and those of a snapshot are not listed");
+        return Err(Problem::new(Code::Conflict, cause));
+    }
     precondition.check(path, Some(info))?;
-    if info.kind == workspace::FileKind::Dir && !query.stat {
+    if info.kind == workspace::FileKind::Dir && !stat {
         // A directory's etag does not cover the sizes and times in its listing.
         return download.listing(ticket).await;
     }
     let validator = [(ETAG, quoted(&info.etag)), (CACHE_CONTROL, "no-cache".to_owned())];
     let answer = if known.is_some_and(|etags| etags.matches(info)) {
         StatusCode::NOT_MODIFIED.into_response()
-    } else if query.stat {
+    } else if stat {
         Json(FileInfo::from(opened.info)).into_response()
     } else {
         download.file(ticket, opened, asked)?

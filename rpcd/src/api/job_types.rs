@@ -5,6 +5,7 @@ use std::num::NonZeroU16;
 use std::time::{Duration, UNIX_EPOCH};
 
 use ipc::jobs::{self, Program, StdinState};
+use ipc::snapshots::JobChanges;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -38,6 +39,8 @@ pub struct NewJob {
     /// All of stdin, in place of `stdin` or `terminal`.
     pub input: Option<String>,
     pub limits: Option<Limits>,
+    /// Take snapshots at its start and end, or refuse it if there is no room. Default: `EXEC_UNDOABLE`.
+    pub undoable: Option<bool>,
     /// For each stream of a result. More loses its middle. Default: 1 MiB.
     #[serde(default, deserialize_with = "whole")]
     #[schema(maximum = 16777216)]
@@ -139,6 +142,10 @@ pub struct Exit {
     pub cpu_ms: u64,
     /// Of the whole job if it has a memory limit, else of its largest process.
     pub peak_memory_bytes: u64,
+    /// Of a job that was meant to be undoable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub changes: Option<Box<JobChanges>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -219,6 +226,7 @@ impl From<jobs::Exit> for Exit {
             wall_ms: milliseconds(exit.usage.wall),
             cpu_ms: milliseconds(exit.usage.cpu),
             peak_memory_bytes: exit.usage.peak_memory_bytes,
+            changes: exit.changes,
         }
     }
 }

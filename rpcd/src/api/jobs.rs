@@ -113,6 +113,7 @@ pub async fn launch(daemon: &Daemon, caller: &Caller, job: NewJob) -> Result<Fol
             cpu_weight: limits.cpu_weight,
         },
         retention: jobs::Retention { without_cwd: true, ..Default::default() },
+        undoable: job.undoable,
         ..JobSpec::new(id, origin, program)
     };
     Ok(daemon.jobs.start(spec).await?)

@@ -20,6 +20,7 @@ mod ports;
 mod problem;
 mod request;
 mod result;
+mod snapshots;
 mod upload;
 
 use std::sync::Arc;
@@ -34,6 +35,7 @@ pub use jobs::job_path;
 pub use ports::{Port, PortList};
 pub use problem::{Code, Problem};
 pub use result::JobResult;
+pub use snapshots::{NewSnapshot, RestoreRequest, UndoRequest};
 
 use self::answer::{Binary, INERT_BYTES, SentEvent, event_stream};
 use self::file_path::on_paths;
@@ -57,6 +59,10 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
         .merge(on_paths("edit", post(edit::edit)))
         .route("/api/move", post(edit::move_path))
         .merge(on_paths("archive", get(archive::read_archive).put(archive::write_archive)))
+        .route("/api/jobs/{id}/undo", post(snapshots::undo))
+        .route("/api/snapshots", get(snapshots::list).post(snapshots::take))
+        .route("/api/snapshots/{id}", axum::routing::delete(snapshots::delete))
+        .route("/api/snapshots/{id}/restore", post(snapshots::restore))
         .route_layer(map_request(request::refuse_query));
     plain
         .route("/api/openapi.json", get(document::openapi))
@@ -71,6 +77,8 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
         .merge(on_paths("list", get(browse::list_files)))
         .merge(on_paths("lines", get(browse::read_lines)))
         .route("/api/search", get(browse::search))
+        .route("/api/diff", get(snapshots::diff))
+        .route("/api/diff/paths", get(snapshots::diff_paths))
         .route("/api/changes", get(changes::changes))
         .route_layer(map_request(request::refuse_wrapped_body))
         .method_not_allowed_fallback(async || {
@@ -82,6 +90,7 @@ pub(crate) fn router() -> Router<Arc<Daemon>> {
 pub(crate) fn owns(path: &str) -> bool {
     let section = path.strip_prefix("/api/").and_then(|rest| rest.split('/').next());
     matches!(section, Some("openapi.json" | "exec" | "run" | "ports" | "jobs" | "changes"))
+        || matches!(section, Some("snapshots" | "diff"))
         || matches!(
             section,
             Some("files" | "stat" | "list" | "lines" | "search" | "edit" | "move" | "archive")

@@ -116,6 +116,7 @@ impl From<jobs::Error> for Problem {
             jobs::Error::Invalid(_) => Code::InvalidRequest,
             jobs::Error::Unenforceable(_) => Code::LimitUnenforceable,
             jobs::Error::Crowded(_) => Code::Busy,
+            jobs::Error::NoSpace(_) => Code::NoSpace,
             jobs::Error::Failed(_) => Code::Internal,
         };
         Self::new(code, error)

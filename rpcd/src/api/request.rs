@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use futures_util::StreamExt;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use super::problem::{Code, Problem, Result};
@@ -111,6 +111,11 @@ pub fn drain(mut body: BodyDataStream) {
 
 /// Whatever the content type, so that `curl -d` works.
 pub async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T> {
+    parse_json(&read_body(body).await?.0)
+}
+
+/// A body of JSON, and its share of the room for those.
+pub async fn read_body(body: Body) -> Result<(Vec<u8>, Option<SemaphorePermit<'static>>)> {
     let (mut body, mut bytes, mut room) = (Pieces::new(body), Vec::new(), None);
     while let Some(piece) = body.next().await? {
         let length = bytes.len() + piece.len();
@@ -130,7 +135,7 @@ pub async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T> {
         }
         bytes.extend_from_slice(&piece);
     }
-    parse_json(&bytes)
+    Ok((bytes, room))
 }
 
 pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

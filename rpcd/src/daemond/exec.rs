@@ -180,7 +180,7 @@ impl Publisher {
         match next.as_ref().map(|(_, event)| event) {
             Some(Event::Exit(exit)) => {
                 input_closed(&self.server, &subject.job_id);
-                subscribers.publish(subject, "command.exit", || status(*exit));
+                subscribers.publish(subject, "command.exit", || status(exit));
             }
             // The engine's own account of a failed start is not the job's output.
             Some(_) if self.follower.info.pid.is_none() => {}

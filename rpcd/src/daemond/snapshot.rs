@@ -65,7 +65,7 @@ impl Snapshot {
         let (output, own, counter) = match event {
             Event::Stdout(output) => (output, &mut self.stdout, &mut self.info.stdout_bytes),
             Event::Stderr(output) => (output, &mut self.stderr, &mut self.info.stderr_bytes),
-            Event::Exit(exit) => return self.info.exit = Some(*exit),
+            Event::Exit(exit) => return self.info.exit = Some(exit.clone()),
         };
         *counter += output.len() as u64;
         let text = String::from_utf8_lossy(output);
@@ -81,8 +81,11 @@ impl Snapshot {
     pub async fn write(mut self, out: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
         let is_whole = self.output_bytes() <= self.combined.len() as u64;
         self.explain_end();
-        let mut head =
-            self.info.exit.map_or_else(|| json!({ "exitCode": null, "signal": null }), status);
+        let mut head = self
+            .info
+            .exit
+            .as_ref()
+            .map_or_else(|| json!({ "exitCode": null, "signal": null }), status);
         head["jobId"] = self.info.id.into();
         head["pid"] = self.info.pid.into();
         head["status"] = if self.info.exit.is_some() { "exited" } else { "running" }.into();
@@ -136,7 +139,7 @@ impl Snapshot {
 }
 
 /// An object with `exitCode` and `signal`.
-pub fn status(exit: Exit) -> Value {
+pub fn status(exit: &Exit) -> Value {
     let code = match exit.outcome {
         Outcome::Exited(code) => Some(code),
         Outcome::NotStarted(_) => Some(127),

@@ -11,6 +11,7 @@ use crate::path;
 use crate::staging::Staged;
 use crate::tree::{KEEP_TIME, Stat, time_from_ms};
 use crate::txn::Txn;
+use crate::writers::Writer;
 
 pub enum Edit<'a> {
     Place(&'a Staged),
@@ -26,6 +27,7 @@ pub fn edit(
     edit: &Edit<'_>,
     check: impl Fn(Option<&Stat>) -> Result<()>,
 ) -> Result<()> {
+    txn.files.writers.note(Writer::FileApi);
     let mut editor = Editor::new(&txn.files, &txn.backend);
     let result = run(&mut editor, path, edit, check);
     txn.files.changes.note(|marks| marks.mark_path(path.into(), Mark::SUBTREE));
@@ -40,6 +42,7 @@ pub fn rename(
     to: &str,
     check: impl Fn(&Stat, Option<&Stat>) -> Result<()>,
 ) -> Result<()> {
+    txn.files.writers.note(Writer::FileApi);
     let mut editor = Editor::new(&txn.files, &txn.backend);
     let ((from_dir, from_name), (to_dir, to_name)) = (path::split(from), path::split(to));
     let source = editor.open_dir(from_dir)?.ok_or(Errno::NOENT)?;

@@ -15,6 +15,7 @@ use crate::path;
 use crate::staging::Staged;
 use crate::tree::{Handle, Inode, KEEP_TIME, time_from_ms};
 use crate::txn::Txn;
+use crate::writers::Writer;
 
 const OWNER: u32 = 0o700;
 
@@ -47,6 +48,7 @@ impl StagedTree {
 /// Files and symlinks replace those that are there. If a directory meets anything else, nothing
 /// changes.
 pub fn merge(txn: &mut Txn, path: &str, tree: &StagedTree) -> Result<()> {
+    txn.files.writers.note(Writer::FileApi);
     let mut editor = Editor::new(&txn.files, &txn.backend);
     let result = run(&mut editor, path, tree);
     txn.files.changes.note(|marks| {

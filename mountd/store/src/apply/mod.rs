@@ -17,8 +17,9 @@ pub use self::direct::{Edit, edit, rename};
 use self::editor::Editor;
 pub use self::editor::check_way;
 pub use self::merge::{Attributes, StagedTree, merge};
-use self::stage::Show;
+use self::stage::{Show, Source};
 use self::steps::Applier;
+use crate::chunks::Finder;
 use crate::error::{Context, Error, Result};
 use crate::index::{Intent, StagedStep};
 use crate::path;
@@ -26,6 +27,7 @@ use crate::staging::{Staged, unique_name};
 use crate::step::Step;
 use crate::tree::{Handle, KEEP_TIME, time_from_ms};
 use crate::txn::Txn;
+use crate::writers::Writer;
 
 pub struct Plan {
     pub steps: Vec<Step>,
@@ -39,12 +41,20 @@ pub struct Plan {
 
 /// If the filesystem refuses a step, those before it stay applied and recorded.
 pub fn apply(txn: &mut Txn, plan: Plan, show: Show) -> Result<()> {
+    if !plan.steps.is_empty() {
+        txn.files.writers.note(Writer::Push);
+    }
+    let mut finder = Finder::new(plan.session);
+    apply_from(txn, plan, &mut |txn, hash, buffer| finder.read(txn, hash, buffer), show)
+}
+
+pub(crate) fn apply_from(txn: &mut Txn, plan: Plan, source: Source, show: Show) -> Result<()> {
     let Plan { steps, session, doubts, host } = plan;
     if steps.is_empty() {
         txn.index.ledger.host = host;
         return Ok(());
     }
-    let staged = stage::stage(txn, session, &steps, show)?;
+    let staged = stage::stage(txn, session, &steps, source, show)?;
     let names = staged.iter().map(|staged| staged.as_ref().map(|staged| staged.name.clone()));
     let steps: Vec<_> = steps.into_iter().zip(names).collect();
     let intent = Intent { id: unique_name(), doubts, host };

@@ -3,18 +3,17 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use ipc::workspace::{CHUNK_BYTES, ErrorKind, SessionId};
+use ipc::workspace::{CHUNK_BYTES, ErrorKind, Hash, SessionId};
 use rustix::fs::{OFlags, Timespec};
 use rustix::io::Errno;
 
 use super::editor::{MAX_SINGLE_SYNCS, check_way};
-use crate::chunks::Finder;
 use crate::error::{Context, Error, Result};
 use crate::hashing::ZEROS;
 use crate::path;
 use crate::staging::Staged;
 use crate::step::Step;
-use crate::table::{Rev, Table};
+use crate::table::{Origin, Rev, Table};
 use crate::tree::{Handle, KEEP_TIME, now, time_from_ms};
 use crate::txn::Txn;
 use crate::version::{Content, Version};
@@ -22,15 +21,18 @@ use crate::version::{Content, Version};
 /// Gives a path the form that it has in a message.
 pub type Show<'a> = &'a dyn Fn(&str) -> String;
 
+/// Reads a chunk. False if it is missing.
+pub type Source<'a> = &'a mut dyn FnMut(&Txn, &Hash, &mut Vec<u8>) -> Result<bool>;
+
 /// For each step, what it puts in place. A file has nothing if only its mode changes.
 pub fn stage(
     txn: &Txn,
     session: SessionId,
     steps: &[Step],
+    source: Source,
     show: Show,
 ) -> Result<Vec<Option<Arc<Staged>>>> {
-    let (mut finder, mut buffer, mut clock) =
-        (Finder::new(session), Vec::new(), Clock::new(txn, steps));
+    let (mut buffer, mut clock) = (Vec::new(), Clock::new(txn, steps));
     let (mut changed, mut used, mut files) = (HashSet::new(), HashSet::new(), Vec::new());
     let mut stage_one = |step: &Step, is_first: bool| -> Result<Option<Arc<Staged>>> {
         let (staged, node, time) = match &step.version {
@@ -51,13 +53,13 @@ pub fn stage(
                     Some(staged) => (staged.clone(), staged.dir().open_file(&staged.name)?.0),
                     None => {
                         let (staged, file) = txn.files.staging.create_file("")?;
-                        let read = |hash: &_, buffer: &mut _| finder.read(txn, hash, buffer);
+                        let read = |hash: &_, buffer: &mut _| source(txn, hash, buffer);
                         write_content(&file, content, &mut buffer, read, || show(&step.path))?;
                         (Arc::new(staged), file)
                     }
                 };
                 file.set_mode(*mode)?;
-                (staged, file, clock.time(step.mtime_ms, old.is_some()))
+                (staged, file, clock.time(step, old.is_some()))
             }
             _ => return Ok(None),
         };
@@ -81,7 +83,7 @@ pub fn stage(
 }
 
 /// A build tool overlooks a change that is older than its last output, so such a file gets the
-/// present time. The order among the host's times is kept.
+/// present time. The order among the host's times is kept, as is that of local steps.
 struct Clock {
     now: Timespec,
     written_ms: i64,
@@ -98,7 +100,12 @@ impl Clock {
         Self { now: now(), written_ms, times: Vec::from_iter(times) }
     }
 
-    fn time(&mut self, mtime_ms: i64, is_replacing: bool) -> Timespec {
+    fn time(&mut self, step: &Step, is_replacing: bool) -> Timespec {
+        let Step { origin, mtime_ms, .. } = *step;
+        if origin == Origin::Local {
+            self.now += Timespec { tv_sec: 0, tv_nsec: 1 };
+            return self.now;
+        }
         let given = time_from_ms(mtime_ms);
         if given > self.now || !(is_replacing || mtime_ms <= self.written_ms) {
             return given;
@@ -148,7 +155,7 @@ fn write_content(
     file: &Handle,
     content: &Content,
     buffer: &mut Vec<u8>,
-    mut read: impl FnMut(&ipc::workspace::Hash, &mut Vec<u8>) -> Result<bool>,
+    mut read: impl FnMut(&Hash, &mut Vec<u8>) -> Result<bool>,
     shown: impl Fn() -> String,
 ) -> Result<()> {
     let mut ends_in_a_hole = false;

@@ -23,6 +23,23 @@ pub fn encode_version(version: &Version) -> (u8, u32, i64, Vec<u8>) {
     }
 }
 
+/// From the columns that hold what [`encode_version`] gave.
+pub fn decode_version(row: &rusqlite::Row<'_>, columns: [usize; 4]) -> rusqlite::Result<Version> {
+    let damaged = || rusqlite::Error::InvalidColumnType(columns[3], "data".into(), Type::Blob);
+    let (mode, size) =
+        (row.get::<_, i64>(columns[1])? as u32, row.get::<_, i64>(columns[2])? as u64);
+    let data = row.get_ref(columns[3])?.as_blob()?;
+    Ok(match row.get::<_, i64>(columns[0])? {
+        0 => Version::Deleted,
+        1 if data.len() as u64 / 32 == size.div_ceil(CHUNK) => {
+            Version::File { mode, content: Content { size, hashes: split_hashes(data) } }
+        }
+        2 => Version::Dir { mode },
+        3 => Version::Symlink { target: String::from_utf8(data.into()).map_err(|_| damaged())? },
+        _ => return Err(damaged()),
+    })
+}
+
 pub fn encode_past(past: &[Past]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for Past { rev, until, origin, summary, mtime_ms } in past {
@@ -62,17 +79,7 @@ pub fn decode_path(row: &rusqlite::Row<'_>, column: usize) -> rusqlite::Result<S
 pub fn decode(row: &rusqlite::Row<'_>) -> rusqlite::Result<Row> {
     let damaged = |column| rusqlite::Error::InvalidColumnType(column, "entries".into(), Type::Blob);
     let unsigned = |column| row.get::<_, i64>(column).map(|value| value as u64);
-    let (mode, size) = (unsigned(6)? as u32, unsigned(7)?);
-    let data = row.get_ref(9)?.as_blob()?;
-    let version = match unsigned(5)? {
-        0 => Version::Deleted,
-        1 if data.len() as u64 / 32 == size.div_ceil(CHUNK) => {
-            Version::File { mode, content: Content { size, hashes: split_hashes(data) } }
-        }
-        2 => Version::Dir { mode },
-        3 => Version::Symlink { target: String::from_utf8(data.into()).map_err(|_| damaged(9))? },
-        _ => return Err(damaged(9)),
-    };
+    let version = decode_version(row, [5, 6, 7, 9])?;
     let stamp = Stamp {
         inode: unsigned(10)?,
         mtime_ns: row.get(11)?,

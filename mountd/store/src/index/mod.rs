@@ -8,6 +8,7 @@ mod rows;
 
 use std::path::Path;
 
+pub(crate) use self::columns::{decode_version, encode_version};
 pub use self::db::Index;
 pub(crate) use self::intent::{Intent, StagedStep};
 use crate::error::Result;
