@@ -2,6 +2,7 @@
 
 mod commands;
 mod faults;
+mod history;
 mod sandbox;
 mod tree;
 
@@ -12,6 +13,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::commands::{Command, any_command};
 use crate::faults::Fault;
+use crate::history::{Act, History, any_act};
 use crate::sandbox::Sandbox;
 use crate::tree::{Node, Tree, any_node, any_path};
 
@@ -24,6 +26,7 @@ enum Operation {
     Follow,
     Offer,
     Push(Entries),
+    Snapshots(Act),
     Restart { first_start: bool, loses_index: bool },
 }
 
@@ -39,6 +42,7 @@ fn any_operations(most: usize) -> impl Strategy<Value = Vec<Operation>> {
         4 => Just(Operation::Follow),
         2 => Just(Operation::Offer),
         3 => any_entries().prop_map(Operation::Push),
+        8 => any_act().prop_map(Operation::Snapshots),
         1 => any::<(bool, bool)>().prop_map(restart),
     ];
     prop::collection::vec(operation, 0..most)
@@ -59,11 +63,13 @@ fn after(tree: &Tree, entries: &Entries) -> Tree {
 
 fn play(operations: &[Operation], fault: Fault) -> Sandbox {
     let (mut sandbox, mut offered) = (Sandbox::new(fault), Vec::new());
+    let mut history = History::default();
     for operation in operations {
         match operation {
             Operation::Command(path, command) => {
                 drop(commands::run(&sandbox.store.files, &sandbox.root, path, command));
             }
+            Operation::Snapshots(act) => history.act(&sandbox, act),
             Operation::Settle => drop(sandbox.check_index()),
             Operation::Follow => sandbox.check_follower(),
             Operation::Offer => offered = sandbox.offer(),
@@ -85,6 +91,7 @@ fn play(operations: &[Operation], fault: Fault) -> Sandbox {
         }
     }
     sandbox.check_held(&offered);
+    history.finish(&sandbox);
     sandbox
 }
 
@@ -141,6 +148,34 @@ fn at_every_point(operations: &[Operation], entries: &Entries, fault: Fault) {
     }
 }
 
+/// Restores the tree as it was before the commands, with a crash at each point in turn.
+fn restore_at_every_point(operations: &[Operation], commands: &[(&str, Command)]) {
+    for point in 0.. {
+        let mut sandbox = play(operations, Fault::Crash);
+        let (expected, Sandbox { store, snapshots, root, .. }) = (sandbox.check_index(), &sandbox);
+        let Ok(taken) = snapshots.take(store, None) else { return };
+        commands.iter().for_each(|(path, it)| drop(commands::run(&store.files, root, path, it)));
+        let before = sandbox.check_index();
+        sandbox.backend.arm(point);
+        let restore = || snapshots.restore(store, &history::whole(&taken.id), false);
+        let restored = catch_unwind(AssertUnwindSafe(restore));
+        let has_struck = sandbox.backend.disarm();
+        match restored {
+            Ok(Ok(_)) => {}
+            Ok(Err(error)) => {
+                assert!(error.to_string().contains("no room"), "{error}");
+                return assert_eq!(sandbox.check_index(), before);
+            }
+            Err(panic) if !has_struck => std::panic::resume_unwind(panic),
+            Err(_) => sandbox = sandbox.restart(false, |_| ()),
+        }
+        assert_eq!(sandbox.check_index(), expected, "after a crash at point {point}");
+        if !has_struck {
+            return;
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(config(1))]
 
@@ -162,6 +197,14 @@ proptest! {
         entries in any_entries(),
     ) {
         at_every_point(&operations, &entries, Fault::Crash);
+    }
+
+    #[test]
+    fn a_crash_at_any_point_of_a_restore_rolls_forward(
+        operations in any_operations(16),
+        commands in prop::collection::vec(any_command(), 1..8),
+    ) {
+        restore_at_every_point(&operations, &commands);
     }
 
     #[test]

@@ -10,6 +10,7 @@ use ipc::workspace::{CHUNK_BYTES, FileKind, SessionId};
 use serde_json::json;
 use store::apply::{Plan, apply};
 use store::chunks::{self, Finder, Read};
+use store::snapshots::Snapshots;
 use store::version::{Version, hash};
 use store::{Files, Follower, Keep, Options, Origin, Rev, Row, Step, Store, Table, scan};
 use tempfile::TempDir;
@@ -18,9 +19,12 @@ use crate::faults::{Fault, Faulty};
 use crate::tree::{self, Node, Tree};
 
 const SESSION: SessionId = SessionId(1);
+/// Room for a few whole chunks, so that snapshots are dropped and refused.
+const SNAPSHOT_BYTES: u64 = 2 << 20;
 
 pub struct Sandbox {
     pub store: Store,
+    pub snapshots: Snapshots,
     pub backend: Arc<Faulty>,
     follower: Follower,
     /// What the follower has been told.
@@ -54,13 +58,16 @@ impl Sandbox {
         };
         let store = Store::open(files, backend.clone(), options).unwrap();
         let follower = store.follow(Some(Rev::START)).unwrap();
-        Self { store, backend, follower, followed: BTreeMap::new(), fault, root, dir }
+        let snapshots =
+            Snapshots::new(&store, &dir.path().join("state"), Some(SNAPSHOT_BYTES), first_start)
+                .unwrap();
+        Self { store, snapshots, backend, follower, followed: BTreeMap::new(), fault, root, dir }
     }
 
     /// Drops the store without closing it, which loses its marks and its open transaction.
     pub fn restart(self, first_start: bool, meanwhile: impl FnOnce(&std::path::Path)) -> Self {
-        let Self { store, fault, dir, .. } = self;
-        drop(store);
+        let Self { store, snapshots, fault, dir, .. } = self;
+        drop((store, snapshots));
         meanwhile(dir.path());
         Self::open(dir, fault, first_start)
     }

@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use store::path;
 use store::version::{Content, Version, hash};
 
-const PATHS: &[&str] = &["a", "b", "a/a", "a/b", "b/a", "a/a/a"];
+pub const PATHS: &[&str] = &["a", "b", "a/a", "a/b", "b/a", "a/a/a"];
 
 /// A run of one byte and its length. Two runs make a file, so that some chunks are shared.
 pub type Run = (u8, usize);
