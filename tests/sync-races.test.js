@@ -7,7 +7,8 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { openSocket } from "./support/client.ts";
 import { Host } from "./support/host.ts";
 import { needs, startDaemon, until } from "./support/index.ts";
-import { startWithRemote } from "./support/remote.ts";
+import { attach, startWithRemote } from "./support/remote.ts";
+import { streamOf } from "./support/wire.ts";
 import { background, eachBackend, manyFiles, mountAt, python, recovered, SETTINGS } from "./support/workspaces.ts";
 
 eachBackend((backend) => {
@@ -220,6 +221,20 @@ test("a file that the host moves back, and that looks like an echo, is kept", as
   await host.sh("true");
   await host.assertInSync();
   assert.deepEqual(recovered(daemon), ["b: original"]);
+});
+
+test("a push that arrives after the host has gone on without it changes nothing", async (t) => {
+  const { daemon, remote } = await startWithRemote(t);
+  const stale = [remote.file("f", "old")];
+  await remote.upload(stale);
+  const changes = new TransformStream();
+  const late = remote.sync.push({ senderRev: remote.rev, changes: changes.readable }).then(String, String);
+  await remote.sync.hasObjects([]);
+  const reconnected = Object.assign(await attach(daemon), { rev: remote.rev });
+  await reconnected.push(reconnected.file("f", "new"));
+  await streamOf(stale).pipeTo(changes.writable);
+  assert.match(await late, /another connection/);
+  assert.equal(await daemon.sh("cat f"), "new");
 });
 
 test("a parent made for a push keeps the host's mode", needs("root", "fuse"), async (t) => {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{self, BufWriter, Write as _};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ipc::call::{Call, Items, Responder, refuse};
 use ipc::link::Acceptor;
@@ -41,6 +41,7 @@ pub fn serve(
             Err(error) if error.kind() == io::ErrorKind::InvalidData => continue,
             other => other?,
         };
+        let came = Instant::now();
         let caller = rustix::net::sockopt::socket_peercred(&call).ok().map(|caller| caller.pid);
         if std::mem::replace(&mut rpcd, caller).is_some_and(|earlier| Some(earlier) != caller) {
             // An rpcd that dies takes its sessions with it, and cannot say so.
@@ -54,7 +55,7 @@ pub fn serve(
         let (endpoint, paths, running) = (endpoint.clone(), paths.clone(), running.clone());
         let kept = kept.clone();
         let spawned = std::thread::Builder::new().name("call".into()).spawn(move || {
-            if let Err(error) = answer(&endpoint, &paths, &kept, &mut call).map_err(to_wire) {
+            if let Err(error) = answer(&endpoint, &paths, &kept, &mut call, came).map_err(to_wire) {
                 // This fails when the error is that the caller has gone.
                 if refuse(&call, &error).is_ok()
                     && matches!(error.kind, ErrorKind::Failed | ErrorKind::NoSpace)
@@ -75,6 +76,7 @@ fn answer(
     paths: &Paths,
     kept: &Snapshots,
     channel: &mut Channel,
+    came: Instant,
 ) -> Result<()> {
     let store = &*endpoint.store;
     match &channel.recv()? {
@@ -87,11 +89,11 @@ fn answer(
         }
         Request::Push(call) => {
             let mut responder = Responder::to(call, channel);
-            let pushed = push::receive(endpoint, call.session, || Ok(responder.input()?))?;
+            let pushed = push::receive(endpoint, call.session, came, || Ok(responder.input()?))?;
             Ok(responder.reply(&pushed).map(drop)?)
         }
         Request::Fetch(call) => {
-            let fetching = Fetching::begin(endpoint, call)?;
+            let fetching = Fetching::begin(endpoint, call, came)?;
             let mut items = Responder::to(call, channel).reply(&fetching.window)?;
             fetching.stream(|item| Ok(items.send(&item)?))?;
             items.input().iter().for_each(|_| fetching.note_delivered());

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use ipc::config::MountdConfig;
 use ipc::workspace::{Cursor, Entry, ErrorKind, Hash, Object, SessionId, Stats, Watermarks};
@@ -20,7 +21,8 @@ pub struct Endpoint {
     pub(super) mount_point: MountPoint,
     host_tag: String,
     ignore: Vec<String>,
-    is_starting: AtomicBool,
+    /// The session of the latest push or fetch, and when that call came.
+    latest: Mutex<Option<(SessionId, Instant)>>,
     /// The end of the last window that a host read in full. Only the stats go by it.
     pub(super) delivered_rev: AtomicU64,
     /// The end of the last window that was logged, and who got it.
@@ -37,7 +39,7 @@ impl Endpoint {
             mount_point: MountPoint::new(&config.mount_point),
             host_tag: config.host_tag.clone(),
             ignore: config.ignore.clone(),
-            is_starting: config.first_start.into(),
+            latest: Mutex::default(),
             delivered_rev,
             last_served,
             pushed_bytes,
@@ -49,7 +51,7 @@ impl Endpoint {
     pub(super) fn load_host(&self, txn: &mut Txn) -> Result<Host> {
         let known = parse_host(&txn.index.ledger.host)?;
         let mut host = known.clone();
-        if self.is_starting.swap(false, Ordering::Relaxed) {
+        if std::mem::take(&mut txn.index.ledger.has_started) {
             host.note_start();
         }
         host.catch_up(&mut txn.index, &self.host_tag, &self.ignore)?;
@@ -57,6 +59,18 @@ impl Endpoint {
             save_host(txn, &host)?;
         }
         Ok(host)
+    }
+
+    /// The host does one thing at a time, so a call that one from another connection has overtaken
+    /// is from a connection that it has given up, and tells of a state that it has left.
+    pub(super) fn take_turn(&self, session: SessionId, came: Instant) -> Result<()> {
+        let mut latest = self.latest.lock();
+        if latest.is_some_and(|(other, other_came)| other != session && other_came > came) {
+            let message = "another connection has pushed or fetched since this call began".into();
+            return Err(Error::refusal(ErrorKind::Conflict, message, None));
+        }
+        *latest = Some((session, latest.map_or(came, |(_, other)| other.max(came))));
+        Ok(())
     }
 
     pub(super) fn applied(&self, host: &Host) -> Cursor {

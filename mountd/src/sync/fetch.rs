@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use ipc::workspace::{Change, Cursor, Download, Entry, Fetch, FileKind, Hash, Object, Window};
 use store::chunks::{self, Read};
@@ -35,14 +36,15 @@ pub struct Fetching<'a> {
 }
 
 impl<'a> Fetching<'a> {
-    pub fn begin(endpoint: &'a Endpoint, fetch: &'a Fetch) -> Result<Self> {
+    pub fn begin(endpoint: &'a Endpoint, fetch: &'a Fetch, came: Instant) -> Result<Self> {
         let (items, window) = endpoint.store.transact(|txn| {
+            endpoint.take_turn(fetch.session, came)?;
             scan::settle(txn)?;
             let (mut host, found) = (endpoint.load_host(txn)?, txn.found());
             for verdict in host.begin_fetch(&mut txn.index, fetch.session, &fetch.after, found)? {
                 match verdict {
                     Verdict::Needless(copies) => txn.recovery.discard(&copies),
-                    Verdict::Conflict(copies) => txn.recovery.report(&copies),
+                    Verdict::Conflict(copies) => txn.recovery.report(&copies, &copies),
                 }
             }
             let selected = select(endpoint, txn, &mut host, fetch)?;

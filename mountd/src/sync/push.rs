@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use ipc::workspace::{
     self as wire, CHUNK_BYTES, Change, Cursor, Entry, ErrorKind, Hash, Object, SessionId, Upload,
@@ -24,6 +25,7 @@ const MAX_HELD_OBJECTS: usize = 1_200_000;
 struct Receiving<'a> {
     endpoint: &'a Endpoint,
     session: SessionId,
+    came: Instant,
     entries: Vec<Pushed>,
     received_entries: usize,
     entry_bytes: usize,
@@ -34,11 +36,20 @@ struct Receiving<'a> {
 pub fn receive(
     endpoint: &Endpoint,
     session: SessionId,
+    came: Instant,
     next: impl FnMut() -> Result<Upload>,
 ) -> Result<wire::Pushed> {
     let (entries, received_entries, entry_bytes, uploaded, named) = Default::default();
-    let mut receiving =
-        Receiving { endpoint, session, entries, received_entries, entry_bytes, uploaded, named };
+    let mut receiving = Receiving {
+        endpoint,
+        session,
+        came,
+        entries,
+        received_entries,
+        entry_bytes,
+        uploaded,
+        named,
+    };
     let received = receiving.run(next);
     let Receiving { uploaded, named, .. } = receiving;
     let is_over = match &received {
@@ -122,6 +133,9 @@ impl Receiving<'_> {
 
     /// Returns how many paths it changes.
     fn commit(&mut self, txn: &mut Txn, cursor: &Cursor) -> Result<usize> {
+        if cursor.rev != 0 {
+            self.endpoint.take_turn(self.session, self.came)?;
+        }
         let mut entries = std::mem::take(&mut self.entries);
         if !entries.is_empty() {
             scan::settle(txn)?;

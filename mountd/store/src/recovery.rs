@@ -59,8 +59,9 @@ impl Recovery {
         Ok(copied.map(|()| false)?)
     }
 
-    /// Counts and logs the versions in the directory `id`, which the host never had.
-    pub fn report(&mut self, id: &str) {
+    /// Counts and logs the versions in the directory `id`, which the host never had. Directories
+    /// older than `since` may go to make room.
+    pub fn report(&mut self, id: &str, since: &str) {
         let (top, mut count) = (self.dir.join(id), 0);
         let walked = walk(&top, |kept, metadata| {
             count += u64::from(!metadata.is_dir());
@@ -72,7 +73,7 @@ impl Recovery {
             tracing::warn!("the push displaced {count} unsynced files in all");
         }
         self.count += count;
-        if let Err(error) = walked.and_then(|()| self.trim(&top))
+        if let Err(error) = walked.and_then(|()| self.trim(&self.dir.join(since)))
             && error.kind() != io::ErrorKind::NotFound
         {
             tracing::warn!("cannot trim the recovery directory: {error}");

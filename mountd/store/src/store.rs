@@ -187,6 +187,7 @@ impl Store {
     fn recover(&self, txn: &mut Txn) -> Result<()> {
         self.backend.recover();
         apply::roll_forward(txn)?;
+        txn.index.ledger.has_started |= self.options.first_start && txn.found.is_none();
         let is_successor = !self.options.first_start && txn.found.is_none();
         for (_, staged) in txn.interrupted.drain().filter(|_| is_successor) {
             // Without it, the host is told that the chunk is missing.

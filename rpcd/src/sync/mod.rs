@@ -53,7 +53,7 @@ pub(crate) async fn push(peer: &Peer, mut options: Fields) -> Result<Value, Erro
         Some(cursor) => cursor,
         None => Cursor::through(options.take("senderRev")?),
     };
-    let mut uploader = Uploader::new(peer).await;
+    let mut uploader = Uploader::for_push(peer).await?;
     let mut count = 0u64;
     let read = async {
         while let Some(entry) = uploader.read(&changes).await? {
@@ -74,7 +74,7 @@ pub(crate) async fn push(peer: &Peer, mut options: Fields) -> Result<Value, Erro
 pub(crate) async fn apply_change_pack(peer: &Peer, mut options: Fields) -> Result<Value, Error> {
     let pieces = peer.reader("stream", options.take("stream")?)?;
     let mut pack = PackReader::new(options.take("generation")?);
-    let mut uploader = Uploader::new(peer).await;
+    let mut uploader = Uploader::for_push(peer).await?;
     let mut count = 0;
     let read = async {
         while let Some(piece) = uploader.read(&pieces).await? {

@@ -50,6 +50,13 @@ impl<'a> Uploader<'a> {
         }
     }
 
+    /// Opens the call for the entries, as mountd orders pushes by when that was.
+    pub async fn for_push(peer: &'a Peer) -> Reply<Self> {
+        let mut uploader = Self::new(peer).await;
+        uploader.entries.send(peer, Upload::Entries(Vec::new())).await?;
+        Ok(uploader)
+    }
+
     /// The next item from the host, unless it stalls while others wait.
     pub async fn read(&mut self, stream: &Reader) -> Result<Option<Value>, Error> {
         self.ticket.wait_for_client(stream.next()).await?

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use ipc::workspace::SessionId;
 use rustix::fs::{FileType, OFlags};
+use rustix::io::Errno;
 
 pub use self::direct::{Edit, edit, rename};
 use self::editor::Editor;
@@ -21,12 +22,14 @@ use self::stage::{Show, Source};
 use self::steps::Applier;
 use crate::chunks::Finder;
 use crate::error::{Context, Error, Result};
+use crate::hashing::read_content;
 use crate::index::{Intent, StagedStep};
 use crate::path;
 use crate::staging::{Staged, unique_name};
 use crate::step::Step;
 use crate::tree::{Handle, KEEP_TIME, time_from_ms};
 use crate::txn::Txn;
+use crate::version::Version;
 use crate::writers::Writer;
 
 pub struct Plan {
@@ -72,8 +75,11 @@ pub(crate) fn roll_forward(txn: &mut Txn) -> Result<()> {
     let Some((intent, steps)) = txn.index.intent()? else { return Ok(()) };
     tracing::info!("finishing an interrupted push of {} entries", steps.len());
     let progress = Progress::open(txn, &intent)?;
-    let was_placed =
-        |(_, name): &StagedStep| name.as_ref().is_some_and(|it| waiting(txn, it).is_none());
+    // That a file has left staging is not enough: a command may have removed it from there.
+    let was_placed = |(step, name): &StagedStep| {
+        name.as_ref().is_some_and(|it| waiting(txn, it).is_none())
+            && holds(&txn.files.tree, step).unwrap_or(false)
+    };
     let done = progress.read()?.max(steps.iter().rposition(was_placed).map_or(0, |last| last + 1));
     if let Err(error) = run(txn, &intent, &steps, &progress, done, &str::to_owned)? {
         tracing::error!(
@@ -81,6 +87,20 @@ pub(crate) fn roll_forward(txn: &mut Txn) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn holds(tree: &Handle, step: &Step) -> Result<bool> {
+    Ok(match &step.version {
+        Version::File { content, .. } => {
+            let (file, stat) = tree.open_file(&step.path)?;
+            stat.size == content.size
+                && read_content(&file, &stat, None, |_, _, _| Ok(()))? == *content
+        }
+        Version::Symlink { target } => {
+            tree.reach(&step.path, OFlags::PATH)?.read_link("")? == target.as_bytes()
+        }
+        _ => false,
+    })
 }
 
 fn waiting(txn: &Txn, name: &str) -> Option<Arc<Staged>> {
@@ -100,14 +120,19 @@ fn run(
     let mut editor = Editor::new(&txn.files, &txn.backend);
     let mut applier = Applier { txn, intent };
     let applied = steps.iter().enumerate().try_for_each(|(number, (step, name))| {
+        if step.path.is_empty() {
+            return Ok(());
+        }
         let staged = name.as_ref().and_then(|name| waiting(applier.txn, name));
         let result = match number < done && staged.is_none() {
             true => applier.record_done(step),
+            false if name.is_some() && staged.is_none() => {
+                Err(Errno::NOENT).context(|| "its staged file is gone")
+            }
             false => applier.apply(&mut editor, step, staged.as_deref()),
         };
         result.context(|| format!("cannot apply {:?}", show(&step.path)))?;
-        // A file leaves the staging directory, which shows as much.
-        if name.is_some() || number < done { Ok(()) } else { progress.advance(number + 1) }
+        if number < done { Ok(()) } else { progress.advance(number + 1) }
     });
     let applied = match applied.and_then(|()| set_directory_times(&mut editor, steps)) {
         // The transaction may be gone, so the next one rolls forward instead.
@@ -115,10 +140,11 @@ fn run(
         other => other,
     };
     editor.announce();
-    txn.recovery.report(&intent.id);
+    txn.recovery.report(&intent.id, &intent.doubts);
     if txn.is_durable {
         // The cursor must not reach the disk before the changes that it stands for.
-        editor.flush()?;
+        // What an earlier process changed may be anywhere.
+        if done > 0 { rustix::fs::syncfs(&txn.files.tree) } else { editor.flush() }?;
     }
     txn.index.clear_intent()?;
     if applied.is_ok() {
@@ -127,7 +153,7 @@ fn run(
     txn.index.commit_so_far()?;
     txn.interrupted = HashMap::new();
     if applied.is_err() {
-        txn.recovery.report(&intent.doubts);
+        txn.recovery.report(&intent.doubts, &intent.doubts);
         txn.files.changes.note(|marks| marks.incomplete = true);
     }
     Ok(applied)

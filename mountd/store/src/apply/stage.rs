@@ -79,6 +79,7 @@ pub fn stage(
         None => {}
     }
     check_room(&txn.files.tree, steps, show)?;
+    check_index_room(&txn.files.state, steps)?;
     Ok(staged)
 }
 
@@ -147,6 +148,19 @@ fn check_room(tree: &Handle, steps: &[Step], show: Show) -> Result<()> {
         room.f_blocks > 0 && room.f_bavail < dirs + name_bytes.div_ceil(room.f_frsize.max(1));
     if lacks_blocks || (room.f_files > 0 && room.f_favail < dirs) {
         return Err(Errno::NOSPC).context(|| "the workspace has no room for the push");
+    }
+    Ok(())
+}
+
+/// Without room to record them, applied steps would keep every later transaction from committing.
+fn check_index_room(state: &Handle, steps: &[Step]) -> Result<()> {
+    let chunks = |step: &Step| step.version.content().map_or(0, |content| content.hashes.len());
+    // The intent, and then each row with its keys, in the log and in the file.
+    let needed: usize =
+        steps.iter().map(|step| 512 + 5 * step.path.len() + 192 * chunks(step)).sum();
+    let room = rustix::fs::fstatvfs(state)?;
+    if room.f_blocks > 0 && room.f_bavail * room.f_frsize < needed as u64 {
+        return Err(Errno::NOSPC).context(|| "the index has no room for the push");
     }
     Ok(())
 }

@@ -201,9 +201,11 @@ impl Applier<'_> {
         loser: Loser,
         change: impl Fn(&mut Editor, MayGo) -> rustix::io::Result<Outcome>,
     ) -> Result<Option<Stat>> {
-        let mut saved: Option<(Stat, bool)> = None;
+        let (mut saved, mut is_in_doubt) = (None::<(Stat, bool)>, false);
         for attempt in 1..=ATTEMPTS {
             let may_go = |stat: &mut Stat| match saved.filter(|(it, _)| it.inode == stat.inode) {
+                // A write since then is in no doubt: the host never had it.
+                Some(_) if is_in_doubt && !self.fits(loser, stat) => false,
                 Some((before, true)) => {
                     stat.links = before.links;
                     true
@@ -221,7 +223,7 @@ impl Applier<'_> {
             } else if stat.is_dir() {
                 self.clear(editor, dir, name)
             } else {
-                let is_in_doubt = loser.keep == Keep::InDoubt && self.fits(loser, &stat);
+                is_in_doubt = loser.keep == Keep::InDoubt && self.fits(loser, &stat);
                 let id = if is_in_doubt { &self.intent.doubts } else { &self.intent.id };
                 let kept = self.txn.recovery.keep(id, &path, &dir.handle, &stat);
                 kept.map(|is_linked| saved = Some((stat, is_linked)))

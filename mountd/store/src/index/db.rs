@@ -32,6 +32,8 @@ pub struct Ledger {
     pub(crate) forgotten_rev: Rev,
     /// The host has no more use for deletes up to here.
     pub answered_rev: Rev,
+    /// The daemon has started since `host` last took note of that.
+    pub has_started: bool,
     /// The caller's own state, which changes in one transaction with the rows.
     pub host: serde_json::Value,
 }

@@ -1,7 +1,7 @@
 //! Migrates an index of format 1, which had the same columns, with sessions as origins and bincode
 //! in its blobs. The types here have the shapes that it stored.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use ipc::workspace::{Cursor, Hash};
 use serde::Deserialize;
@@ -12,6 +12,7 @@ use super::columns::encode_past;
 use super::db::{Index, Ledger};
 use super::intent::Intent;
 use crate::error::{Error, Result};
+use crate::path;
 use crate::step::{Keep, Step};
 use crate::table::{Origin, Past, Rev, Table};
 use crate::version::{Content, Summary, Version};
@@ -69,14 +70,31 @@ pub fn migrate(index: &mut Index) -> Result<()> {
     if let Some(intent) = index.raw_state("intent")? {
         let (id, session, cursor, old_steps): OldIntent = decode(&intent)?;
         let origin = if session == 0 { Origin::Local } else { Origin::Host };
+        let step = |path: String, version, mtime_ms| {
+            let row = index.get(&path)?;
+            let is_safe = row.is_none_or(|row| row.origin == Origin::Host || row.rev <= fetched);
+            let keep = if is_safe { Keep::Nothing } else { Keep::Copy };
+            Ok::<_, Error>(Step { path, version, origin, mtime_ms, keep })
+        };
         let mut steps = Vec::new();
         for (number, (_, path, version, mtime_ms, action)) in old_steps.into_iter().enumerate() {
-            let is_safe = index
-                .get(&path)?
-                .is_none_or(|row| row.origin == Origin::Host || row.rev <= fetched);
-            let keep = if is_safe { Keep::Nothing } else { Keep::Copy };
             let staged = (action == 0).then(|| format!("{id}-{number}"));
-            steps.push((Step { path, version: version.into(), origin, mtime_ms, keep }, staged));
+            steps.push((step(path, version.into(), mtime_ms)?, staged));
+        }
+        // A delete took all below it. Those steps go last, since `progress` counts the others.
+        let mut doomed = BTreeSet::new();
+        for (Step { path, version, .. }, _) in &steps {
+            if version.is_deleted() {
+                doomed.extend(index.live_below(path)?.into_iter().chain([path.clone()]));
+            } else {
+                path::prefixes(path).for_each(|kept| _ = doomed.remove(kept));
+            }
+        }
+        let named: BTreeSet<_> = steps.iter().map(|(step, _)| step.path.clone()).collect();
+        let unnamed = doomed.difference(&named).flat_map(|path| path::prefixes(path));
+        for path in BTreeSet::from_iter(unnamed.filter(|it| doomed.contains(*it))).into_iter().rev()
+        {
+            steps.push((step(path.into(), Version::Deleted, 0)?, None));
         }
         let host = host(if session == 0 { &old.fetch_cursor } else { &cursor });
         index.record_intent(&Intent { doubts: id.clone(), id, host }, &steps)?;

@@ -71,13 +71,14 @@ pub struct Objects {
     state: Handle,
     staging: Arc<Staging>,
     copies: Mutex<Weak<Segment>>,
-    stored_bytes: Arc<AtomicU64>,
+    copied_bytes: Arc<AtomicU64>,
+    uploaded_bytes: Arc<AtomicU64>,
 }
 
 impl Objects {
     pub(crate) fn new(state: Handle, staging: Arc<Staging>) -> Self {
-        let (exchanges, pins, copies, stored_bytes) = Default::default();
-        Self { exchanges, pins, state, staging, copies, stored_bytes }
+        let (exchanges, pins, copies, copied_bytes, uploaded_bytes) = Default::default();
+        Self { exchanges, pins, state, staging, copies, copied_bytes, uploaded_bytes }
     }
 
     pub fn uploader(&self, session: SessionId) -> Uploader<'_> {
@@ -90,7 +91,7 @@ impl Objects {
             return Ok(());
         }
         let (file, _) = staged.dir().open_file(&staged.name)?;
-        let segment = Segment::new(Body::Upload(staged), self.stored_bytes.clone());
+        let segment = Segment::new(Body::Upload(staged), self.uploaded_bytes.clone());
         let mut buffer = vec![0; CHUNK_BYTES];
         while let size @ 1.. = file.read_at(&mut buffer, segment.length())? {
             let piece = Source::Stored(segment.extend(size));
@@ -108,7 +109,7 @@ impl Objects {
         let segment = current.upgrade().filter(|segment| segment.length() < SEGMENT_BYTES);
         let segment = segment.or_else(|| {
             let file = self.state.create_unnamed(&unique_name()).ok()?;
-            Some(Segment::new(Body::Copies(file), self.stored_bytes.clone()))
+            Some(Segment::new(Body::Copies(file), self.copied_bytes.clone()))
         })?;
         *current = Arc::downgrade(&segment);
         let piece = segment.extend(bytes.len());
@@ -133,7 +134,7 @@ impl Objects {
     }
 
     pub(crate) fn has_room_to_copy(&self) -> bool {
-        self.stored_bytes() < MAX_COPY_BYTES
+        self.copied_bytes.load(Ordering::Relaxed) < MAX_COPY_BYTES
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -145,7 +146,7 @@ impl Objects {
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.stored_bytes.load(Ordering::Relaxed)
+        self.copied_bytes.load(Ordering::Relaxed) + self.uploaded_bytes.load(Ordering::Relaxed)
     }
 
     pub(crate) fn hold(&self, session: SessionId, hash: Hash, source: Source, reason: Reason) {
@@ -265,13 +266,13 @@ pub struct Uploader<'a> {
 impl Uploader<'_> {
     /// `hash` is that of `bytes`.
     pub fn store(&mut self, hash: Hash, bytes: &[u8]) -> Result<()> {
-        let Objects { staging, stored_bytes, .. } = self.objects;
+        let Objects { staging, uploaded_bytes, .. } = self.objects;
         // Taken, so that nothing is added after a chunk that failed half-way.
         let (segment, file) = match self.current.take() {
             Some(current) => current,
             None => {
                 let (staged, file) = staging.create_file(UPLOAD_PREFIX)?;
-                (Segment::new(Body::Upload(Arc::new(staged)), stored_bytes.clone()), file)
+                (Segment::new(Body::Upload(Arc::new(staged)), uploaded_bytes.clone()), file)
             }
         };
         let piece = segment.extend(bytes.len());

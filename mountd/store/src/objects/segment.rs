@@ -21,7 +21,7 @@ pub struct Segment {
     /// Chunks may still be added, or a second holder counts on them.
     pub is_open: AtomicBool,
     pub is_shared: AtomicBool,
-    /// Of all segments.
+    /// Of all segments with such a body.
     total: Arc<AtomicU64>,
 }
 

@@ -176,6 +176,18 @@ fn restore_at_every_point(operations: &[Operation], commands: &[(&str, Command)]
     }
 }
 
+#[test]
+fn a_push_whose_staged_files_are_lost_in_a_crash_does_not_count() {
+    let file = |text: &str| Tree::from([("a".into(), Node::File(0o700, text.into()))]);
+    let sandbox = Sandbox::new(Fault::Crash);
+    sandbox.push(&Tree::new(), &file("old"), 1).unwrap();
+    sandbox.backend.arm(0);
+    catch_unwind(AssertUnwindSafe(|| sandbox.push(&file("old"), &file("new"), 2))).unwrap_err();
+    let lose = |dir: &std::path::Path| std::fs::remove_dir_all(dir.join("state/staging")).unwrap();
+    let sandbox = sandbox.restart(false, lose);
+    assert_eq!((sandbox.check_index(), sandbox.cursor()), (file("old"), 1.into()));
+}
+
 proptest! {
     #![proptest_config(config(1))]
 
