@@ -82,7 +82,9 @@ impl Watcher {
         let mut state = self.state.lock();
         // A watch takes the right to read.
         let add = |state: &State| {
-            dir.insisting(|| rustix::fs::inotify::add_watch(&state.inotify, dir.magic_link(), mask))
+            dir.with_mode_lifted(|| {
+                rustix::fs::inotify::add_watch(&state.inotify, dir.magic_link(), mask)
+            })
         };
         let mut added = add(&state);
         if added == Err(Errno::NOSPC) && !std::mem::replace(&mut state.is_exhausted, true) {

@@ -28,7 +28,7 @@ pub fn describe_node(name: &str, stat: &Stat) -> FileInfo {
         _ => FileKind::Other,
     };
     let [mtime, ctime] = [mtime, ctime].map(|time| format!("{:x}.{:x}", time.tv_sec, time.tv_nsec));
-    let etag = format!("{inode:x}-{size:x}-{mtime}-{ctime}");
+    let etag = format!("{:x}-{size:x}-{mtime}-{ctime}", inode.0);
     FileInfo { name: name.into(), kind, mode, size, mtime_ms: stat.mtime_ms(), target: None, etag }
 }
 

@@ -60,10 +60,12 @@ fn open(node: &Node, path: &[u8]) -> rustix::io::Result<(Entry, Option<Handle>)>
         let (file, stat) = dir.open_file(name)?;
         return Ok((entry(path, Kind::File { size: stat.size }, &stat), Some(file)));
     }
-    let stat = dir.insisting(|| dir.stat_child(name))?;
+    let stat = dir.with_mode_lifted(|| dir.stat_child(name))?;
     let kind = match stat.kind {
         FileType::Directory => Kind::Dir,
-        FileType::Symlink => Kind::Symlink { target: dir.insisting(|| dir.read_link(name))? },
+        FileType::Symlink => {
+            Kind::Symlink { target: dir.with_mode_lifted(|| dir.read_link(name))? }
+        }
         FileType::Fifo => Kind::Special,
         // As tar does, which has no entry for a socket.
         _ => return Err(rustix::io::Errno::NOENT),

@@ -118,7 +118,7 @@ impl Paths {
     fn link_at(&self, path: &str) -> Result<Option<String>> {
         let (parent, name) = path::split(path);
         let dir = self.files.tree.open_dir(parent);
-        match dir.and_then(|dir| dir.insisting(|| dir.read_link(name))) {
+        match dir.and_then(|dir| dir.with_mode_lifted(|| dir.read_link(name))) {
             Ok(target) => Ok(Some(String::from_utf8(target).or(Err(Errno::INVAL))?)),
             Err(Errno::INVAL | Errno::NOENT) => Ok(None),
             Err(errno) => Err(errno.into()),

@@ -11,7 +11,7 @@ use crate::version::Version;
 pub fn of(tree: &Handle) -> Result<String> {
     let root = tree.stat()?;
     // Not the device: its number changes between boots.
-    Ok(format!("{}:{}.{}", root.inode, root.born.tv_sec, root.born.tv_nsec))
+    Ok(format!("{}:{}.{}", root.inode.0, root.born.tv_sec, root.born.tv_nsec))
 }
 
 pub fn describes(index: &Index, tree: &Handle) -> Result<bool> {

@@ -348,10 +348,12 @@ impl Scan<'_> {
             _ if stat.is_mount => Found::LeftOut(Why::Mount),
             _ if path.len() > MAX_PATH_BYTES => Found::LeftOut(Why::TooLong),
             FileType::Directory => Found::Version(Version::Dir { mode: stat.mode }),
-            FileType::Symlink => match String::from_utf8(dir.insisting(|| dir.read_link(name))?) {
-                Ok(target) => Found::Version(Version::Symlink { target }),
-                Err(_) => Found::LeftOut(Why::NotUtf8),
-            },
+            FileType::Symlink => {
+                match String::from_utf8(dir.with_mode_lifted(|| dir.read_link(name))?) {
+                    Ok(target) => Found::Version(Version::Symlink { target }),
+                    Err(_) => Found::LeftOut(Why::NotUtf8),
+                }
+            }
             FileType::RegularFile if stat.size > MAX_FILE_BYTES => Found::LeftOut(Why::TooLarge),
             FileType::RegularFile => {
                 self.txn.backend.watch_file(dir, path::split(path).1, stat.inode);

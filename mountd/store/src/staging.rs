@@ -102,7 +102,8 @@ impl Staging {
                 // A command can put anything under the name, even another user's directory.
                 let aside = format!("{}-{}", self.name, unique_name());
                 present(fs::renameat(&self.parent, self.name, &self.parent, aside))?;
-                self.parent.insisting(|| fs::mkdirat(&self.parent, self.name, Mode::RWXU))?;
+                self.parent
+                    .with_mode_lifted(|| fs::mkdirat(&self.parent, self.name, Mode::RWXU))?;
                 self.open_own()?.ok_or(Errno::EXIST)?
             }
         };

@@ -13,7 +13,9 @@ use rustix::io::{Errno, Result};
 use crate::lifts::{Lifts, Record};
 
 /// Identifies a file within the tree. On an ordinary filesystem it is the inode number.
-pub type Inode = u64;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Inode(pub u64);
+
 /// A directory and a name in it.
 pub type Name = (Inode, Box<[u8]>);
 
@@ -141,7 +143,7 @@ impl Handle {
         }
         let mut node = self.adopt(rustix::io::fcntl_dupfd_cloexec(self, 0)?);
         for name in path.as_ref().split(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
-            node = node.insisting(|| node.open(name, OFlags::PATH))?;
+            node = node.with_mode_lifted(|| node.open(name, OFlags::PATH))?;
         }
         match node.stat()? {
             stat if flags.contains(OFlags::DIRECTORY) && !stat.is_dir() => Err(Errno::NOTDIR),
@@ -157,7 +159,8 @@ impl Handle {
     /// Goes back up to the directory that this one was opened from, unless it has been moved.
     pub fn open_parent(&self, parent: Inode) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let dir = self.adopt(self.insisting(|| fs::openat(self, "..", flags, Mode::empty()))?);
+        let dir =
+            self.adopt(self.with_mode_lifted(|| fs::openat(self, "..", flags, Mode::empty()))?);
         if dir.stat()?.inode == parent { Ok(dir) } else { Err(Errno::NOTEMPTY) }
     }
 
@@ -174,7 +177,7 @@ impl Handle {
 
     /// `None` if nothing has the name.
     pub fn find_child(&self, name: impl AsRef<[u8]>) -> Result<Option<Stat>> {
-        present(self.insisting(|| self.stat_child(&name)))
+        present(self.with_mode_lifted(|| self.stat_child(&name)))
     }
 
     /// Asks the kernel whether this process has `access` to `name`, or with an empty one to itself.
@@ -186,13 +189,13 @@ impl Handle {
     /// Opens the same file again, even if it has no name left.
     pub fn reopen(&self, flags: OFlags) -> Result<Self> {
         let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let fd = self.insisting(|| fs::open(self.magic_link(), flags, Mode::empty()))?;
+        let fd = self.with_mode_lifted(|| fs::open(self.magic_link(), flags, Mode::empty()))?;
         Ok(self.adopt(fd))
     }
 
     /// Runs `action`, and if this node's own mode is in its way, again with that mode lifted.
     /// That works for the user's own nodes, on which a command may hold a descriptor all the same.
-    pub fn insisting<T>(&self, mut action: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn with_mode_lifted<T>(&self, mut action: impl FnMut() -> Result<T>) -> Result<T> {
         match action() {
             Err(Errno::ACCESS) => {}
             other => return other,
@@ -203,7 +206,7 @@ impl Handle {
         if added == 0 || !stat.is_own() {
             return Err(Errno::ACCESS);
         }
-        lift.record(&Record { added, inode: stat.inode, path: self.absolute_path() });
+        lift.record(&Record { added, inode: stat.inode.0, path: self.absolute_path() });
         self.set_mode(stat.mode | added).or(Err(Errno::ACCESS))?;
         let result = action();
         // A write may have cleared set-id bits meanwhile.
@@ -216,7 +219,7 @@ impl Handle {
         self.lifts.keep_journal(journal.fd, |Record { added, inode, path }| {
             let Some(path) = path.strip_prefix(&root[..]) else { return };
             if let Ok(node) = self.reach(path.strip_prefix(b"/").unwrap_or(path), OFlags::PATH)
-                && let Some(stat) = node.stat().ok().filter(|stat| stat.inode == inode)
+                && let Some(stat) = node.stat().ok().filter(|stat| stat.inode.0 == inode)
             {
                 let _ = node.set_mode(stat.mode & !added);
             }
@@ -250,7 +253,9 @@ impl Handle {
         // Overlay layers and subvolumes number their inodes apart.
         let layer = fs::makedev(raw.stx_dev_major, raw.stx_dev_minor) ^ self.home;
         Ok(Stat {
-            inode: raw.stx_ino ^ (layer.wrapping_mul(0x9e37_79b9_7f4a_7c15) & (0x3f_ffff << 40)),
+            inode: Inode(
+                raw.stx_ino ^ (layer.wrapping_mul(0x9e37_79b9_7f4a_7c15) & (0x3f_ffff << 40)),
+            ),
             kind: FileType::from_raw_mode(raw.stx_mode.into()),
             mode: u32::from(raw.stx_mode) & 0o7777,
             uid: raw.stx_uid,
@@ -333,12 +338,12 @@ impl Handle {
 
     pub fn remove_child(&self, name: &[u8], is_dir: bool) -> Result<()> {
         let flags = if is_dir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        self.insisting(|| fs::unlinkat(self, name, flags))
+        self.with_mode_lifted(|| fs::unlinkat(self, name, flags))
     }
 
     /// Gives `file` the name `name` in this directory.
     pub fn link_child(&self, name: &[u8], file: &Handle) -> Result<()> {
-        self.insisting(|| {
+        self.with_mode_lifted(|| {
             fs::linkat(fs::CWD, file.magic_link(), self, name, AtFlags::SYMLINK_FOLLOW)
         })
     }

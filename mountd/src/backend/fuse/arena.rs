@@ -92,8 +92,8 @@ impl Arena {
     }
 
     pub fn add_node(&mut self, node: NodeId, inode: Inode, birth: u64) -> Option<Slot> {
-        let file = [birth.to_ne_bytes(), inode.to_ne_bytes()];
-        self.add(NODE, node, 0, file[..1 + usize::from(inode != node.0)].as_flattened())
+        let file = [birth.to_ne_bytes(), inode.0.to_ne_bytes()];
+        self.add(NODE, node, 0, file[..1 + usize::from(inode.0 != node.0)].as_flattened())
     }
 
     pub fn add_link(&mut self, node: NodeId, parent: NodeId, name: &[u8]) -> Option<Slot> {
@@ -102,7 +102,7 @@ impl Arena {
 
     pub fn inode(&self, node: Slot) -> Inode {
         let offset = node.0 as usize;
-        self.word(offset + if self.memory[offset + 2] > 8 { NAME + 8 } else { 8 })
+        Inode(self.word(offset + if self.memory[offset + 2] > 8 { NAME + 8 } else { 8 }))
     }
 
     pub fn birth(&self, node: Slot) -> u64 {
@@ -178,7 +178,7 @@ mod tests {
         let memfd = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         let (mut arena, records) = Arena::open(&memfd).unwrap();
         assert!(records.is_empty());
-        let node = arena.add_node(NodeId(7), 9, 11).unwrap();
+        let node = arena.add_node(NodeId(7), Inode(9), 11).unwrap();
         arena.set_lookups(node, 3);
         let removed = arena.add_link(NodeId(7), NodeId(2), &[b'x'; 255]).unwrap();
         let link = arena.add_link(NodeId(7), NodeId(5), b"name").unwrap();
@@ -190,7 +190,7 @@ mod tests {
             matches!(records[..], [Record::Node(a, NodeId(7)), Record::Link(b, NodeId(7))] if (a, b) == (node, link))
         );
         assert_eq!((arena.lookups(node), arena.link(link)), (3, (NodeId(5), &b"name"[..])));
-        assert_eq!((arena.inode(node), arena.birth(node)), (9, 11));
+        assert_eq!((arena.inode(node), arena.birth(node)), (Inode(9), 11));
         assert_eq!(arena.add_link(NodeId(8), NodeId(2), &[b'y'; 250]), Some(removed));
     }
 }

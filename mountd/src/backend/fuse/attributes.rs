@@ -111,7 +111,7 @@ impl Filesystem {
         let node = self.nodes.handle(id, Access::Path)?;
         self.read_buffer.resize(self.read_buffer.len().max(MAX_XATTR_BYTES), 0);
         let buffer = &mut self.read_buffer[..MAX_XATTR_BYTES];
-        let length = node.insisting(|| read(&node.magic_link(), buffer))?;
+        let length = node.with_mode_lifted(|| read(&node.magic_link(), buffer))?;
         Ok(buffer[..length].to_vec())
     }
 
@@ -134,7 +134,7 @@ impl Filesystem {
         {
             node.set_mode(mode & !SET_GID)?;
         }
-        let result = node.insisting(|| match value {
+        let result = node.with_mode_lifted(|| match value {
             Some((value, flags)) => fs::setxattr(node.magic_link(), name, value, flags),
             None => fs::removexattr(node.magic_link(), name),
         });

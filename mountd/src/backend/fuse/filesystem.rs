@@ -16,7 +16,7 @@ use store::Files;
 use store::marks::Mark;
 use store::staging::HIDDEN_NAME;
 use store::tree::nanoseconds;
-use store::tree::{Handle, Stat, present};
+use store::tree::{Handle, Inode, Stat, present};
 
 use super::arena::{Cell, NodeId};
 use super::listing::Listings;
@@ -142,14 +142,14 @@ impl Filesystem {
         dir: &Handle,
         name: &[u8],
     ) -> Result<Option<Entry>> {
-        let stat = present(dir.insisting(|| dir.stat_child(name)))?;
+        let stat = present(dir.with_mode_lifted(|| dir.stat_child(name)))?;
         let Some(mut stat) = stat.filter(|_| !is_hidden(parent, name)) else { return Ok(None) };
         // Overlayfs parts the names of a lower file at the first write, by the name that was
         // opened. Writes do not say which that was here, so they are parted before there is one.
         let may_split = self.nodes.is_overlay && stat.is_file() && stat.links > 1;
         if may_split && self.nodes.id_of(stat.inode).is_none() {
             let _ = dir.open(name, OFlags::PATH).and_then(|file| file.reopen(OFlags::WRONLY));
-            stat = dir.insisting(|| dir.stat_child(name))?;
+            stat = dir.with_mode_lifted(|| dir.stat_child(name))?;
         }
         self.found(parent, name, stat).map(Some)
     }
@@ -195,7 +195,7 @@ impl Filesystem {
     ) -> Result<Entry> {
         let dir = self.dir_to_change(parent, name)?;
         let mode = self.first_mode(parent, &dir, creation)?;
-        let made = dir.insisting(|| match kind {
+        let made = dir.with_mode_lifted(|| match kind {
             FileType::RegularFile => dir
                 .create(name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, mode.bits())
                 .map(Some),
@@ -213,7 +213,7 @@ impl Filesystem {
         self.complete_name((parent, name), &dir, kind == FileType::Directory, |this| {
             let (node, access) = match file {
                 Some(file) => (file, Access::Write),
-                None => (dir.insisting(|| dir.open(name, OFlags::PATH))?, Access::Path),
+                None => (dir.with_mode_lifted(|| dir.open(name, OFlags::PATH))?, Access::Path),
             };
             let entry = this.give_away(&dir, &node, creation)?;
             let entry = this.found(parent, name, entry)?;
@@ -265,7 +265,7 @@ impl Filesystem {
     pub fn make_unnamed(&mut self, parent: NodeId, creation: Creation) -> Result<Entry> {
         let dir = self.nodes.handle(parent, Access::Path)?;
         let mode = self.first_mode(parent, &dir, creation)?.bits();
-        let file = dir.insisting(|| dir.create("", OFlags::RDWR | OFlags::TMPFILE, mode))?;
+        let file = dir.with_mode_lifted(|| dir.create("", OFlags::RDWR | OFlags::TMPFILE, mode))?;
         let stat = self.give_away(&dir, &file, creation)?;
         let (id, _) = self.nodes.add(&stat)?;
         let parked = self.nodes.park(id, (Arc::new(file), Access::Write));
@@ -286,15 +286,15 @@ impl Filesystem {
 
     pub fn remove(&mut self, at: (NodeId, &[u8]), is_dir: bool, is_repeat: bool) -> Result<()> {
         let dir = self.dir_to_change(at.0, at.1)?;
-        match dir.insisting(|| dir.stat_child(at.1)) {
+        match dir.with_mode_lifted(|| dir.stat_child(at.1)) {
             Err(Errno::NOENT) if is_repeat => {}
             stat => {
                 let stat = stat?;
-                self.nodes.arena.set(Cell::Subject, stat.inode);
+                self.nodes.arena.set(Cell::Subject, stat.inode.0);
                 self.nodes.unlinking(Some(&stat), at, &dir, || dir.remove_child(at.1, is_dir))?;
             }
         }
-        self.nodes.remove_link(self.nodes.arena.get(Cell::Subject), at);
+        self.nodes.remove_link(Inode(self.nodes.arena.get(Cell::Subject)), at);
         self.mark_name(at.0, at.1, is_dir);
         Ok(())
     }
@@ -311,12 +311,12 @@ impl Filesystem {
         }
         let from_dir = self.dir_to_change(from.0, from.1)?;
         let to_dir = self.dir_to_change(to.0, to.1)?;
-        let target = present(to_dir.insisting(|| to_dir.stat_child(to.1)))?;
-        let displaced = target.map_or(0, |target| target.inode);
+        let target = present(to_dir.with_mode_lifted(|| to_dir.stat_child(to.1)))?;
+        let displaced = target.map_or(0, |target| target.inode.0);
         if !(is_repeat && displaced != 0 && displaced == self.nodes.arena.get(Cell::Subject)) {
-            let source = from_dir.insisting(|| from_dir.stat_child(from.1))?;
+            let source = from_dir.with_mode_lifted(|| from_dir.stat_child(from.1))?;
             self.nodes.arena.set(Cell::Displaced, displaced);
-            self.nodes.arena.set(Cell::Subject, source.inode);
+            self.nodes.arena.set(Cell::Subject, source.inode.0);
             let is_exchange = flags.contains(RenameFlags::EXCHANGE);
             let rename = || fs::renameat_with(&from_dir, from.1, &to_dir, to.1, flags);
             let renamed = (|| {
@@ -326,16 +326,16 @@ impl Filesystem {
                     }
                 }
                 let unlinked = target.as_ref().filter(|_| !is_exchange);
-                let rename = || from_dir.insisting(|| to_dir.insisting(rename));
+                let rename = || from_dir.with_mode_lifted(|| to_dir.with_mode_lifted(rename));
                 self.nodes.unlinking(unlinked, to, &to_dir, rename)
             })();
             renamed.inspect_err(|_| {
                 self.nodes.remove_link(source.inode, to);
-                self.nodes.remove_link(displaced, from);
+                self.nodes.remove_link(Inode(displaced), from);
             })?;
         }
         for (cell, name) in [(Cell::Subject, from), (Cell::Displaced, to)] {
-            self.nodes.remove_link(self.nodes.arena.get(cell), name);
+            self.nodes.remove_link(Inode(self.nodes.arena.get(cell)), name);
             self.mark_name(name.0, name.1, true);
         }
         Ok(())

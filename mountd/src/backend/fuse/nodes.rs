@@ -95,7 +95,7 @@ impl Nodes {
         for record in &records {
             if let Record::Node(slot, id) = *record {
                 nodes.insert(id, Node::new(slot));
-                if arena.inode(slot) != id.0 {
+                if arena.inode(slot).0 != id.0 {
                     let latest = renumbered.entry(arena.inode(slot)).or_insert(id);
                     *latest = id.max(*latest);
                 }
@@ -151,7 +151,7 @@ impl Nodes {
 
     /// The latest node with this inode number. Its file may be gone.
     pub fn id_of(&self, inode: Inode) -> Option<NodeId> {
-        let id = self.renumbered.get(&inode).map_or(NodeId(inode), |&id| id);
+        let id = self.renumbered.get(&inode).map_or(NodeId(inode.0), |&id| id);
         (self.inode(id) == Ok(inode)).then_some(id)
     }
 
@@ -201,12 +201,12 @@ impl Nodes {
     /// Counts a look-up of the file, and returns its node and whether that is new.
     pub fn add(&mut self, stat: &Stat) -> Result<(NodeId, bool)> {
         let known = self.find(stat);
-        let mut id = known.unwrap_or(NodeId(stat.inode));
+        let mut id = known.unwrap_or(NodeId(stat.inode.0));
         if known.is_none() {
             let earlier = self.id_of(stat.inode);
             while id.0 == 0
                 || self.nodes.contains_key(&id)
-                || (earlier.is_some() && id.0 == stat.inode)
+                || (earlier.is_some() && id.0 == stat.inode.0)
             {
                 let count = self.arena.get(Cell::Renumbered) + 1;
                 self.arena.set(Cell::Renumbered, count);
@@ -222,7 +222,7 @@ impl Nodes {
     fn insert(&mut self, id: NodeId, inode: Inode, birth: u64) -> Result<()> {
         let slot = self.arena.add_node(id, inode, birth).ok_or(Errno::NOMEM)?;
         self.nodes.insert(id, Node::new(slot));
-        self.renumbered.extend((inode != id.0).then_some((inode, id)));
+        self.renumbered.extend((inode.0 != id.0).then_some((inode, id)));
         Ok(())
     }
 
@@ -313,7 +313,9 @@ impl Nodes {
         }
         let open = match self.get(id)?.open.clone() {
             Some(open) => open,
-            None => (Arc::new(dir.insisting(|| dir.open(name.1, OFlags::PATH))?), Access::Path),
+            None => {
+                (Arc::new(dir.with_mode_lifted(|| dir.open(name.1, OFlags::PATH))?), Access::Path)
+            }
         };
         self.park(id, open).map(|()| Some(id))
     }
@@ -421,7 +423,7 @@ impl Nodes {
             let Some((parent, _)) = self.links(id).nth(position) else { break };
             let reached = self.open_ancestors(parent).and_then(|dir| {
                 let (_, name) = self.links(id).nth(position).ok_or(Errno::STALE)?;
-                dir.insisting(|| reach(&dir, name))
+                dir.with_mode_lifted(|| reach(&dir, name))
             });
             match reached {
                 Ok(reached) if (count == 1 && !self.is_shared) || is_it(identify(&reached)?) => {

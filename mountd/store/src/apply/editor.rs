@@ -57,7 +57,10 @@ impl Editor {
     pub fn make_dir(&mut self, dir: &Dir, name: &[u8], mode: u32) -> Result<Outcome> {
         let backend = self.backend.clone();
         let pause = backend.pause();
-        match dir.handle.insisting(|| fs::mkdirat(&dir.handle, name, Mode::from_raw_mode(mode))) {
+        match dir
+            .handle
+            .with_mode_lifted(|| fs::mkdirat(&dir.handle, name, Mode::from_raw_mode(mode)))
+        {
             Err(Errno::EXIST) => return in_the_way(dir, name),
             other => other?,
         }
@@ -106,7 +109,7 @@ impl Editor {
             true => fs::renameat_with(from.0, from.1, &dir.handle, name, RenameFlags::NOREPLACE),
             false => backend.enter(from, (&dir.handle, name), old.is_none()),
         };
-        match dir.handle.insisting(enter) {
+        match dir.handle.with_mode_lifted(enter) {
             Err(Errno::EXIST | Errno::ISDIR) => return in_the_way(dir, name),
             other => other?,
         }
@@ -134,7 +137,7 @@ impl Editor {
         }
         let flags = if old.is_none() { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
         let rename = || fs::renameat_with(source, from.1, target, to.1, flags);
-        source.insisting(|| target.insisting(rename))?;
+        source.with_mode_lifted(|| target.with_mode_lifted(rename))?;
         pause.as_mut().into_iter().for_each(|pause| pause.moved_from(from.0, from.1, stat));
         self.note(pause, to.0, to.1, arrival(&stat, old.is_some()), old);
         Ok(())
@@ -152,7 +155,7 @@ impl Editor {
         let root = self.open_dir("")?.ok_or(Errno::NOENT)?;
         let rename =
             || fs::renameat_with(&dir.handle, name, &root.handle, &aside, RenameFlags::NOREPLACE);
-        self.unlink(dir, name, &|_| true, |_| dir.handle.insisting(rename))?;
+        self.unlink(dir, name, &|_| true, |_| dir.handle.with_mode_lifted(rename))?;
         self.files.changes.note(|marks| marks.mark_path(aside.clone().into_bytes(), Mark::SUBTREE));
         let backend = self.backend.clone();
         self.note(backend.pause(), &root, aside.as_bytes(), Action::CreateFile, None);

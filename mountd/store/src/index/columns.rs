@@ -6,6 +6,7 @@ use rusqlite::types::Type;
 use crate::path;
 use crate::stamp::Stamp;
 use crate::table::{Origin, Past, Rev, Row, RowId};
+use crate::tree::Inode;
 use crate::version::{CHUNK, Content, Summary, Version, join_hashes, split_hashes};
 
 const ORIGINS: [Origin; 4] = [Origin::Local, Origin::Host, Origin::Unknown, Origin::Remnant];
@@ -81,7 +82,7 @@ pub fn decode(row: &rusqlite::Row<'_>) -> rusqlite::Result<Row> {
     let unsigned = |column| row.get::<_, i64>(column).map(|value| value as u64);
     let version = decode_version(row, [5, 6, 7, 9])?;
     let stamp = Stamp {
-        inode: unsigned(10)?,
+        inode: Inode(unsigned(10)?),
         mtime_ns: row.get(11)?,
         ctime_ns: Some(row.get(12)?).filter(|ctime_ns| *ctime_ns != 0),
         has_other_links: row.get(13)?,
@@ -94,7 +95,7 @@ pub fn decode(row: &rusqlite::Row<'_>) -> rusqlite::Result<Row> {
         origin: *ORIGINS.get(unsigned(4)? as usize).ok_or_else(|| damaged(4))?,
         version,
         mtime_ms: row.get(8)?,
-        stamp: Some(stamp).filter(|stamp| stamp.inode != 0),
+        stamp: Some(stamp).filter(|stamp| stamp.inode.0 != 0),
         past: past.collect::<Option<_>>().ok_or_else(|| damaged(14))?,
     })
 }

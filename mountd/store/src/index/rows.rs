@@ -53,7 +53,7 @@ impl Table for Index {
         let (dir, name) = path::split(&row.path);
         let (inode, mtime_ns, ctime_ns, has_other_links) =
             row.stamp.map_or((0, 0, 0, false), |it| {
-                (it.inode as i64, it.mtime_ns, it.ctime_ns.unwrap_or(0), it.has_other_links)
+                (it.inode.0 as i64, it.mtime_ns, it.ctime_ns.unwrap_or(0), it.has_other_links)
             });
         let replace = "REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         #[rustfmt::skip]
@@ -105,11 +105,11 @@ impl Index {
 
     /// One of the rows for this inode.
     pub(crate) fn get_by_inode(&self, inode: Inode) -> Result<Option<Row>> {
-        Ok(self.page(select!("WHERE inode = ? AND inode != 0 LIMIT 1"), [inode as i64])?.pop())
+        Ok(self.page(select!("WHERE inode = ? AND inode != 0 LIMIT 1"), [inode.0 as i64])?.pop())
     }
 
     pub(crate) fn names_of(&self, inode: Inode) -> Result<Vec<String>> {
-        self.paths("SELECT dir, name FROM entries WHERE inode = ? AND inode != 0", [inode as i64])
+        self.paths("SELECT dir, name FROM entries WHERE inode = ? AND inode != 0", [inode.0 as i64])
     }
 
     pub(crate) fn files_with_other_links(&self) -> Result<Vec<String>> {
@@ -126,7 +126,7 @@ impl Index {
     /// A new file has this inode, so rows that name it are about one that is gone.
     pub(crate) fn forget_inode(&self, inode: Inode) -> Result<()> {
         let update = "UPDATE entries SET inode = 0 WHERE inode = ? AND inode != 0";
-        self.db.prepare_cached(update)?.execute([inode as i64])?;
+        self.db.prepare_cached(update)?.execute([inode.0 as i64])?;
         Ok(())
     }
 
