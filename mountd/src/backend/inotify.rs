@@ -112,12 +112,15 @@ impl Watcher {
         if state.file_watches_left == 0 {
             return;
         }
-        let mask = WatchMask::ATTRIB | WatchMask::ONESHOT | WatchMask::DONT_FOLLOW;
+        // Never ONESHOT: when such a file is unlinked on an overlay, all of gVisor deadlocks.
+        let mask = WatchMask::ATTRIB | WatchMask::DONT_FOLLOW;
         let mask = mask | WatchMask::from_bits_retain(libc::IN_MASK_CREATE);
         let added = state.inotify.watches().add(format!("{}/{name}", dir.magic_link()), mask);
         if let Ok(descriptor) = &added {
-            state.watches.insert(descriptor.get_watch_descriptor_id(), Watch::File { inode });
-            state.file_watches_left -= 1;
+            // gVisor ignores IN_MASK_CREATE, and returns the watch that there is.
+            let id = descriptor.get_watch_descriptor_id();
+            let is_new = state.watches.insert(id, Watch::File { inode }).is_none();
+            state.file_watches_left -= usize::from(is_new);
         } else if added.is_err_and(|error| error.kind() == io::ErrorKind::StorageFull) {
             // Without root, commands need watches from the same allowance.
             self.files.changes.note(|marks| state.give_up_file_watches(marks));
@@ -189,6 +192,7 @@ impl State {
         match self.watches.get(&watch) {
             Some(&Watch::File { inode }) => {
                 marks.mark_inode(inode, 0..0);
+                let _ = rustix::fs::inotify::remove_watch(&self.inotify, watch);
                 self.watches.remove(&watch);
                 self.file_watches_left += usize::from(!self.is_exhausted);
             }
