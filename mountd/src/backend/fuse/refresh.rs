@@ -73,8 +73,15 @@ impl Filesystem {
         if let Some(watcher) = &self.watcher {
             watcher.watch_dir(&dir, stat.inode, None);
         }
-        // The kernel may have any of these cached as missing.
-        notices.extend(dir.list().into_iter().flatten().map(|name| Notice::Expired((id, name))));
+        for name in dir.list().into_iter().flatten() {
+            // The kernel may have any other cached as missing. Before Linux 6.2, expiring a
+            // directory would take it from the commands that work in it.
+            let child = dir.stat_child(&name).ok().filter(Stat::is_dir);
+            let known = child.and_then(|stat| self.nodes.find(&stat));
+            if !known.is_some_and(|child| self.nodes.links(child).any(|it| it == (id, &name))) {
+                notices.push(Notice::Expired((id, name)));
+            }
+        }
         notices.push(Notice::NewContent(id));
     }
 
