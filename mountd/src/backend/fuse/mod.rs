@@ -26,6 +26,7 @@ mod mount;
 
 mod announce;
 mod backend;
+mod readahead;
 mod refresh;
 
 pub use self::mount::Mount;

@@ -28,6 +28,7 @@ use super::convert::{MISSING, attributes, creation, to_errno, to_kind, to_timesp
 use super::core_sharing::CoreSharing;
 use super::filesystem::{Creation, Filesystem};
 use super::nodes::{Access, Entry};
+use super::readahead;
 
 /// The kernel is told of every change, so what it has cached never has to expire.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -186,6 +187,9 @@ impl fuser::Filesystem for Requests {
             | InitFlags::FUSE_HAS_SYNCFS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let _ = config.add_capabilities(wanted & config.capabilities());
+        if readahead::may_deadlock(&rustix::system::uname().release().to_string_lossy()) {
+            config.remove_capabilities(InitFlags::FUSE_ASYNC_READ);
+        }
         let _ = config.set_max_write(1 << 20);
         let _ = config.set_max_background(64);
         Ok(())
