@@ -5,6 +5,7 @@ use std::io::PipeWriter;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use ipc::control::{Order, Status};
 use ipc::worker::Role;
 use nix::sys::signal::Signal;
@@ -66,7 +67,7 @@ pub fn supervise(plan: Plan, signals: &SignalFd, log: &Log) -> anyhow::Result<Si
         .min(sd_notify::watchdog_enabled().map_or(Duration::MAX, |limit| limit / 3));
     let workers = workers.into_iter().map(|spec| Worker::new(spec, log));
     let mut crew = Crew {
-        workers: workers.collect::<Result<_, _>>()?,
+        workers: workers.collect::<Result<_, _>>().context("cannot set the workers up")?,
         inherited: children(),
         signals,
         log,

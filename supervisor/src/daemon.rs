@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use anyhow::Context;
 use rustix::process::DumpableBehavior;
 
 use crate::crew::{self, Plan};
@@ -19,7 +20,7 @@ pub fn run<Held>(
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         anyhow::Ok((signals::capture()?, Log::start(log_settings, secret)?))
     };
-    let (signals, log) = match start() {
+    let (signals, log) = match start().context("cannot start") {
         Ok(started) => started,
         Err(error) => {
             log::report_early(log_settings, false, &error);

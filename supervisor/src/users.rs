@@ -9,7 +9,9 @@ use ipc::config::User;
 use ipc::confine::Identity;
 use ipc::worker::Role;
 use rustix::fs::Access;
-use rustix::process::{DumpableBehavior, Gid, Uid, getegid, geteuid, getgroups};
+use rustix::process::{
+    self, DumpableBehavior, Gid, Uid, getegid, geteuid, getgid, getgroups, getuid,
+};
 use rustix::thread;
 
 use crate::accounts::{Account, Accounts};
@@ -118,23 +120,25 @@ impl Users {
     }
 }
 
-/// Runs `work` in a thread with `user`'s ids, so that the kernel decides what that user may do.
-pub fn as_user<T: Send>(
-    user: Option<&User>,
-    work: impl FnOnce() -> T + Send,
-) -> rustix::io::Result<T> {
+/// Runs `work` with `user`'s ids, so that the kernel decides what that user may do. Other threads
+/// keep theirs.
+pub fn as_user<T>(user: Option<&User>, work: impl FnOnce() -> T) -> rustix::io::Result<T> {
     let Some(user) = user else { return Ok(work()) };
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
-    let run = || {
-        thread::set_thread_groups(&groups)?;
-        thread::set_thread_res_gid(gid, gid, gid)?;
-        thread::set_thread_res_uid(uid, uid, Uid::ROOT)?;
-        Ok(work())
-    };
-    let result = std::thread::scope(|scope| scope.spawn(run).join().expect("it does not panic"));
-    // A change of ids resets this, for the whole process, to the system's `suid_dumpable`.
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let (own_uid, own_gids, own_groups) = (getuid(), (getgid(), getegid()), getgroups()?);
+    let death_signal = process::parent_process_death_signal()?;
+    thread::set_thread_groups(&groups)?;
+    let result = thread::set_thread_res_gid(gid, gid, None)
+        .and_then(|()| thread::set_thread_res_uid(uid, uid, Uid::ROOT))
+        .map(|()| work());
+    thread::set_thread_res_uid(own_uid, Uid::ROOT, None)?;
+    thread::set_thread_res_gid(own_gids.0, own_gids.1, None)?;
+    // This fails for a group that the user namespace cannot name, and root needs none.
+    thread::set_thread_groups(&own_groups).or_else(|_| thread::set_thread_groups(&[]))?;
+    // A change of ids resets both.
+    process::set_parent_process_death_signal(death_signal)?;
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     result
 }
 
