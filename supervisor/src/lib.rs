@@ -42,6 +42,7 @@ use crate::settings::Settings;
 
 /// The whole life of the daemon.
 pub fn run(settings: &Settings) -> ExitCode {
+    secret::hide_environment();
     match Resolved::new(settings) {
         Ok(resolved) => daemon::run(&settings.log, resolved.secret.clone().as_deref(), || {
             let site = pass_preflight(settings, &resolved)?;

@@ -161,6 +161,10 @@ pub fn run(
     if let Some(file) = &settings.rpc_client_secret_file {
         findings
             .require("secret", secret::ensure_private(file, &users).map(|()| "private".to_owned()));
+    } else if let Some(Err(error)) =
+        secret.as_ref().map(|_| secret::ensure_variable_is_private(&users))
+    {
+        findings.advise("secret", Err(error));
     }
     if let Some(tree) = seen_tree {
         findings.require("workspace", tree::verify(tree, &users).map(|()| shown(tree)));

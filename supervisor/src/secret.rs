@@ -1,6 +1,7 @@
 //! The bearer secret, which is never a flag because anyone can read a command line.
 
 use std::env::{self, VarError};
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -56,6 +57,33 @@ pub(crate) fn ensure_private(file: &Path, users: &Users) -> anyhow::Result<()> {
         );
     }
     Ok(())
+}
+
+/// gVisor lets any user read `/proc/PID/environ`.
+pub(crate) fn ensure_variable_is_private(users: &Users) -> anyhow::Result<()> {
+    let is_open = || Path::new("/proc/self/environ").metadata().is_ok_and(|it| it.mode() & 4 != 0);
+    ensure!(
+        !(users.commands_confined() && is_open()),
+        "commands can read the environment of every process here, so of any beside the daemon that \
+         has RPC_CLIENT_SECRET, such as a health check; use RPC_CLIENT_SECRET_FILE"
+    );
+    Ok(())
+}
+
+/// Moves this process's variables out of what `/proc/PID/environ` shows.
+/// Must be called while the process has one thread.
+#[allow(unsafe_code)]
+pub(crate) fn hide_environment() {
+    // SAFETY: `environ` is a null-terminated array of writable strings, which nothing else is using.
+    unsafe {
+        let mut entry = nix::libc::environ;
+        while let Some(shown) = entry.as_mut().filter(|shown| !shown.is_null()) {
+            let copy = CStr::from_ptr(*shown).to_owned();
+            shown.write_bytes(0, copy.count_bytes());
+            *shown = copy.into_raw();
+            entry = entry.add(1);
+        }
+    }
 }
 
 fn clean(text: &str) -> anyhow::Result<Option<String>> {
