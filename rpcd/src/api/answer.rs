@@ -33,17 +33,6 @@ pub const INERT_BYTES: [(&str, &str); 4] = [
     ("x-content-type-options", "nosniff"),
 ];
 
-/// One server-sent event.
-#[derive(utoipa::ToSchema)]
-#[allow(dead_code, reason = "it only lends the document a schema")]
-pub struct SentEvent {
-    event: String,
-    /// Where to resume.
-    id: Option<String>,
-    /// JSON.
-    data: String,
-}
-
 /// Raw bytes.
 #[derive(utoipa::ToSchema)]
 #[schema(value_type = String, format = Binary)]

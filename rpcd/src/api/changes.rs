@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::IntoParams;
 
-use super::answer::{SentEvent, event_stream};
+use super::answer::event_stream;
 use super::file_types::FileKind;
 use super::problem::{Code, Problem, Result};
 use super::request::{Checked, Shared, resume_after};
@@ -37,7 +37,7 @@ pub struct ChangesQuery {
 /// its cursor, and `Last-Event-ID` takes the place of `after`. An `error` event with a `Problem`
 /// says why the stream ends.
 #[utoipa::path(get, path = "/api/changes", params(ChangesQuery), responses(
-    (status = 200, description = "For as long as the client listens", body = SentEvent, content_type = "text/event-stream"),
+    (status = 200, description = "For as long as the client listens", body = String, content_type = "text/event-stream"),
 ))]
 pub async fn changes(
     State(daemon): Shared,

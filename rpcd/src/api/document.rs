@@ -2,8 +2,6 @@
 
 use axum::response::Response;
 use utoipa::OpenApi;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, Ref, ResponseBuilder};
 
 use super::attach::{self, Control, Notice};
 use super::file_types::FileKind;
@@ -58,18 +56,7 @@ use super::{archive, browse, changes, edit, files, jobs, output, ports, result, 
 struct Document;
 
 pub async fn openapi() -> Response {
-    let mut document = Document::openapi();
-    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document.components.get_or_insert_default().add_security_scheme("secret", bearer);
-    let problem = ResponseBuilder::new()
-        .description("An error")
-        .content("application/json", Content::new(Some(Ref::from_schema_name("Problem"))))
-        .build();
-    for item in document.paths.paths.values_mut() {
-        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.delete];
-        for operation in operations.into_iter().flatten() {
-            operation.responses.responses.insert("default".to_owned(), problem.clone().into());
-        }
-    }
-    crate::http::json(serde_json::to_vec(&document).expect("its keys are strings"))
+    let mut document = serde_json::json!(Document::openapi());
+    super::polish::polish(&mut document);
+    crate::http::json(document.to_string())
 }

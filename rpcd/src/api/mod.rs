@@ -16,6 +16,7 @@ mod files;
 mod job_types;
 mod jobs;
 mod output;
+mod polish;
 mod ports;
 mod problem;
 mod request;
@@ -37,7 +38,7 @@ pub use problem::{Code, Problem};
 pub use result::JobResult;
 pub use snapshots::{NewSnapshot, RestoreRequest, UndoRequest};
 
-use self::answer::{Binary, INERT_BYTES, SentEvent, event_stream};
+use self::answer::{Binary, INERT_BYTES, event_stream};
 use self::file_path::on_paths;
 use self::problem::Result;
 pub(crate) use self::request::drain;

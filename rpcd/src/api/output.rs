@@ -14,8 +14,8 @@ use utoipa::IntoParams;
 
 use super::excerpt::{Excerpt, MAX_BYTES};
 use super::{
-    Binary, Checked, Code, Exit, INERT_BYTES, Problem, Result, SentEvent, Shared, Stream,
-    event_stream, resume_after,
+    Binary, Checked, Code, Exit, INERT_BYTES, Problem, Result, Shared, Stream, event_stream,
+    resume_after,
 };
 use crate::daemon::Daemon;
 use crate::jobs::{Follower, lost};
@@ -60,6 +60,7 @@ pub struct OutputQuery {
     #[param(default = true)]
     follow: bool,
     /// Start with only this many lines of the output so far.
+    #[param(format = "uint32")]
     tail: Option<u32>,
 }
 
@@ -73,7 +74,7 @@ fn yes() -> bool {
 /// with an `Exit`, or `error` with a `Problem`. `Last-Event-ID` takes the place of `after`. Without
 /// either, `gap` comes first if the start has left the log, with `stdoutBytes` and `stderrBytes`.
 #[utoipa::path(get, path = "/api/jobs/{id}/events", params(JobPath, After), responses(
-    (status = 200, description = "Up to the job's end", body = SentEvent, content_type = "text/event-stream"),
+    (status = 200, description = "Up to the job's end", body = String, content_type = "text/event-stream"),
     (status = 204, description = "The exit has been seen, so an `EventSource` stops"),
 ))]
 pub async fn events(

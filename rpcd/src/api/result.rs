@@ -46,6 +46,7 @@ pub struct ResultQuery {
     #[param(maximum = 16777216)]
     max_output_bytes: Option<u32>,
     /// Only this many lines, from the end of each stream.
+    #[param(format = "uint32")]
     tail: Option<u32>,
     /// Skip this much, such as the `stdoutBytes` of an earlier answer.
     #[param(format = "uint64")]

@@ -264,7 +264,7 @@ fn checked(paths: Vec<String>) -> Result<Vec<String>> {
 /// No body is as good as `{}`.
 async fn read_options<T: DeserializeOwned + Default>(body: Body) -> Result<T> {
     let (bytes, _room) = read_body(body).await?;
-    if matches!(bytes.trim_ascii(), b"" | b"null") { Ok(T::default()) } else { parse_json(&bytes) }
+    if bytes.trim_ascii().is_empty() { Ok(T::default()) } else { parse_json(&bytes) }
 }
 
 async fn text_of<C: MountdCall<Reply = (), Item = Piece> + 'static>(
