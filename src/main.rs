@@ -6,6 +6,7 @@ mod exec;
 mod generate;
 mod job;
 mod logs;
+mod mcp;
 mod ports;
 mod ps;
 mod relay;
@@ -69,6 +70,8 @@ enum Command {
     Restore(snapshots::Restore),
     /// Revert what an undoable job changed
     Undo(snapshots::Undo),
+    /// Serve the workspace and its commands to an MCP client, on stdin and stdout
+    Mcp(mcp::Mcp),
     /// Show the backend, the workers, their protections, jobs and unsynced changes
     Status(status::Status),
     /// Exit 0 if the daemon answers, and 1 if not
@@ -96,6 +99,7 @@ impl Command {
             Self::Diff(diff) => diff.run(),
             Self::Restore(restore) => restore.run(),
             Self::Undo(undo) => undo.run(),
+            Self::Mcp(mcp) => mcp.run(),
             Self::Status(status) => status.run(),
             Self::Health(health) => health.run(),
             Self::Job(launcher) => launcher.run(),

@@ -196,7 +196,7 @@ impl Relay {
     }
 }
 
-fn is_about_an_ended_job(error: &anyhow::Error) -> bool {
+pub fn is_about_an_ended_job(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Problem>().is_some_and(|problem| problem.code == Code::JobEnded)
 }
 
