@@ -16,7 +16,8 @@ use crate::{route, start, sys};
 
 /// A keeper that has grown past this leaves, which returns its memory. It would also distort
 /// the next job's peak, which the kernel starts from the peak of the process that spawns it.
-const MAX_REUSED_KIB: i64 = 8 << 10;
+/// A debug build's code alone comes to the usual limit.
+const MAX_REUSED_KIB: i64 = if cfg!(debug_assertions) { 16 << 10 } else { 8 << 10 };
 
 /// An error means that this keeper can no longer look after its job.
 pub fn run(config: &ExecdConfig, registry: Registry<'_>, roster: &Roster) -> io::Result<()> {
