@@ -74,6 +74,11 @@ test("check refuses an index in the root directory", ROOT, async (t) => {
   assert.match(stdout, /^FAIL +index .*a directory of its own, as in "\/computerd-index\/index.db"/m);
 });
 
+test("both refuse too few descriptors", (t) => {
+  const wrapper = ["sh", "-c", 'ulimit -n 20; exec "$@"', "sh"];
+  return assertBothRefuse(new Daemon(t, { wrapper }), /may open 20 files, and needs 64; raise `ulimit -n`/);
+});
+
 test("both name a variable that is not UTF-8", (t) => {
   const wrapper = ["sh", "-c", String.raw`LOG_FILE=$(printf 'caf\351') exec "$@"`, "sh"];
   return assertBothRefuse(new Daemon(t, { wrapper }), /LOG_FILE="caf.*must be UTF-8/);

@@ -100,6 +100,7 @@ impl Job<'_> {
         let lifeline = self.tools.config.lifeline.as_ref().filter(|_| !self.daemon_is_stopping);
         let sources = [
             (Some(self.tools.child_exits.as_fd()), PollFlags::IN),
+            (self.processes.memory_alarm(), PollFlags::IN),
             (lifeline.map(AsFd::as_fd), PollFlags::IN),
             (Some(self.door.as_fd()), PollFlags::IN),
             (self.input.blocked_sink(), PollFlags::OUT),
@@ -111,11 +112,14 @@ impl Job<'_> {
         let mut fds: Vec<_> = present.chain(self.followers.poll_fds()).collect();
         sys::poll_until(&mut fds, self.processes.deadline())?;
         let mut events = fds.iter().map(PollFd::revents);
-        let [child, lifeline, door, input, stdout, stderr] =
+        let [child, memory, lifeline, door, input, stdout, stderr] =
             sources.map(|(fd, _)| fd.and_then(|_| events.next()).unwrap_or(PollFlags::empty()));
         let follower_events: Vec<_> = events.collect();
 
         self.followers.drop_departed(&follower_events);
+        if !memory.is_empty() {
+            self.processes.heed_memory_alarm(&self.tools.child_exits);
+        }
         if !child.is_empty() {
             self.tools.child_exits.read_signal()?;
             self.processes.reap();

@@ -13,7 +13,7 @@ use ipc::jobs::{JobSpec, Program, Stdin, WindowSize};
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::unistd::Pid;
-use rustix::fs::MemfdFlags;
+use rustix::fs::{MemfdFlags, Mode};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions};
 
@@ -99,7 +99,7 @@ impl<'a> Launcher<'a> {
         }
         let cwd_string = c_string(cwd.as_os_str().as_bytes(), "the directory")?;
         let (mut argv, env) = (self.argv(spec)?, self.env(spec)?);
-        let procs = cgroup.map(Cgroup::open_procs).transpose()?;
+        let cgroups = cgroup.map(Cgroup::entrances).transpose()?.unwrap_or_default();
 
         identity::as_workspace_user(|| {
             let (theirs, ends) = match spec.stdin {
@@ -125,7 +125,7 @@ impl<'a> Launcher<'a> {
                 mark: mark.limit(),
                 terminal: matches!(spec.stdin, Stdin::Terminal(_)),
                 open_files: self.config.open_files,
-                cgroup: procs.as_ref().map(AsFd::as_fd),
+                cgroups: &cgroups,
             };
             let spawned = self.with_command_oom_score(|| sys::spawn(&command));
             spawned.map(|pid| (pid, ends)).map_err(|(step, mut errno)| {
@@ -248,7 +248,9 @@ fn open_terminal(size: WindowSize) -> io::Result<Stdio> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
     pty::unlockpt(&master)?;
-    let terminal = pty::ioctl_tiocgptpeer(&master, flags)?;
+    // By name, since gVisor lacks `TIOCGPTPEER`.
+    let name = pty::ptsname(&master, Vec::new())?;
+    let terminal = rustix::fs::open(name, flags.into(), Mode::empty())?;
     input::set_size(master.as_fd(), size)?;
     let mut settings = termios::tcgetattr(&terminal)?;
     settings.input_modes |= InputModes::IUTF8;

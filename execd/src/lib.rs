@@ -50,18 +50,11 @@ use ipc::config::ExecdConfig;
 use rustix::fs::Mode;
 
 /// Serves until the supervisor says stop. The process is already confined, and has one thread.
-pub fn run(mut config: ExecdConfig, control: Channel) -> anyhow::Result<()> {
+pub fn run(config: ExecdConfig, control: Channel) -> anyhow::Result<()> {
     identity::use_own_files();
     // Socket paths are short, so jobs are named relative to their directory.
     std::env::set_current_dir(&config.jobs_dir)
         .with_context(|| format!("cannot enter {}", config.jobs_dir.display()))?;
-    if let Ok(Err(error)) = config.cgroup.as_deref().map(cgroup::join_shared) {
-        anyhow::ensure!(
-            config.default_limits == Default::default(),
-            "cannot join the jobs' cgroup: {error}"
-        );
-        config.cgroup = Err(format!("execd cannot join the jobs' cgroup: {error}"));
-    }
     // Several spare keepers wake for one call.
     rustix::io::ioctl_fionbio(config.calls.as_fd(), true)?;
 

@@ -1,5 +1,6 @@
 //! A job's processes: when they are signalled, how the first one ended, and what they used.
 
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
@@ -119,6 +120,16 @@ impl Processes {
         // First, or it could see a child die and carry on with its next command.
         let leader = self.leader.map_or(Ok(()), descendants::kill);
         descendants::kill_below(vec![getpid()]).and(leader)
+    }
+
+    pub fn memory_alarm(&self) -> Option<BorrowedFd<'_>> {
+        self.cgroup.as_ref()?.alarm()
+    }
+
+    pub fn heed_memory_alarm(&mut self, child_exits: &SignalFd) {
+        if self.cgroup.as_mut().is_some_and(Cgroup::must_be_killed) {
+            let _ = self.kill(child_exits);
+        }
     }
 
     /// SIGTERM now, and SIGKILL after `grace`.

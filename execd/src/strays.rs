@@ -25,7 +25,9 @@ pub struct Mark(u64);
 impl Mark {
     pub fn new() -> io::Result<Self> {
         let mut bytes = [0; 8];
-        getrandom(&mut bytes, GetRandomFlags::INSECURE)?;
+        // The flag saves a wait for entropy just after boot, and gVisor lacks it.
+        getrandom(&mut bytes, GetRandomFlags::INSECURE)
+            .or_else(|_| getrandom(&mut bytes, GetRandomFlags::empty()))?;
         // Above any limit that a person would set, and positive for a program that reads it as signed.
         Ok(Self(1 << 62 | u64::from_ne_bytes(bytes) >> 2))
     }

@@ -18,6 +18,9 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 use rustix::event::{PollFd, Timespec};
 
+use crate::cgroup::Entrance;
+use crate::identity;
+
 /// Runs `child` in a new process, which exits with its result and does not hold `withheld`.
 pub fn fork(withheld: &[BorrowedFd<'_>], child: impl FnOnce() -> i32) -> io::Result<Pid> {
     // SAFETY: with one thread, no lock is held across the fork.
@@ -133,8 +136,7 @@ pub struct Command<'a> {
     pub open_files: u64,
     /// The soft `RLIMIT_LOCKS`.
     pub mark: u64,
-    /// The `cgroup.procs` to join.
-    pub cgroup: Option<BorrowedFd<'a>>,
+    pub cgroups: &'a [Entrance],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -183,7 +185,7 @@ extern "C" fn in_child(handoff: *mut c_void) -> c_int {
     let ready = attach(command)
         .map_err(|errno| (Step::Prepare, errno))
         .and_then(|()| unistd::chdir(command.cwd).map_err(|errno| (Step::EnterDirectory, errno)))
-        .and_then(|()| become_workspace_user().map_err(|errno| (Step::Prepare, errno)));
+        .and_then(|()| become_workspace_user(command).map_err(|errno| (Step::Prepare, errno)));
     handoff.failure = Some(ready.err().unwrap_or_else(|| {
         // SAFETY: `argv` is a null-terminated array of strings that outlive the call.
         unsafe { libc::execvp(handoff.argv[0], handoff.argv.as_ptr()) };
@@ -193,8 +195,11 @@ extern "C" fn in_child(handoff: *mut c_void) -> c_int {
 }
 
 fn attach(command: &Command<'_>) -> nix::Result<()> {
-    if let Some(procs) = command.cgroup {
-        unistd::write(procs, b"0")?;
+    if !command.cgroups.is_empty() {
+        // Older kernels check the rights of the writer, and not those of whoever opened the file.
+        identity::use_own_files();
+        join_cgroups(command, false)?;
+        identity::use_workspace_files();
     }
     unistd::setsid()?;
     unistd::dup2_stdin(command.stdio[0])?;
@@ -215,10 +220,16 @@ fn attach(command: &Command<'_>) -> nix::Result<()> {
     Ok(())
 }
 
-fn become_workspace_user() -> nix::Result<()> {
+fn join_cgroups(command: &Command<'_>, is_v1: bool) -> nix::Result<()> {
+    let mut entrances = command.cgroups.iter().filter(|entrance| entrance.is_v1 == is_v1);
+    entrances.try_for_each(|entrance| unistd::write(&entrance.procs, b"0").map(drop))
+}
+
+fn become_workspace_user(command: &Command<'_>) -> nix::Result<()> {
     let (uid, gid) = (unistd::geteuid(), unistd::getegid());
     unistd::setresgid(gid, gid, gid)?;
     unistd::setresuid(uid, uid, uid)?;
+    join_cgroups(command, true)?;
     // Without its keeper, nothing would read the command's output or time it out.
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     SigSet::empty().thread_set_mask()

@@ -133,8 +133,7 @@ pub struct ExecdConfig {
     /// The soft `RLIMIT_NOFILE` that the daemon was started with.
     pub open_files: u64,
     pub default_limits: Limits,
-    /// The cgroup in which execd may create one for each job, or why there is none.
-    pub cgroup: Result<PathBuf, String>,
+    pub cgroups: Cgroups,
     pub mount_point: PathBuf,
     pub calls: Acceptor,
     /// `None` without a mountd.
@@ -143,6 +142,16 @@ pub struct ExecdConfig {
     pub mountd: Option<Dialer>,
     /// Whether a job is undoable if it does not say.
     pub undoable: bool,
+}
+
+pub const CONTROLLERS: [&str; 3] = ["memory", "pids", "cpu"];
+/// For each of [`CONTROLLERS`], the cgroup in which execd may create one for a job, or why there is none.
+pub type Cgroups = [Result<CgroupPath, String>; 3];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupPath {
+    pub path: PathBuf,
+    pub is_v1: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -35,6 +35,8 @@ pub struct Confinement {
     /// All of the filesystem that Landlock leaves to mountd or rpcd. Missing paths are skipped.
     pub readable: Vec<PathBuf>,
     pub writable: Vec<Fd>,
+    /// Joined first: cgroup v1 lets no process move whose effective uid is not its real or saved one.
+    pub cgroups: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,6 +76,10 @@ impl Protection {
 /// Must be called while the process has one thread.
 pub fn apply(role: Role, confinement: Confinement) -> anyhow::Result<Vec<Protection>> {
     let mut active = vec![Protection::NotDumpable];
+    for cgroup in &confinement.cgroups {
+        std::fs::write(cgroup.join("cgroup.procs"), "0")
+            .with_context(|| format!("cannot join the cgroup {cgroup:?}"))?;
+    }
     // Commands inherit from execd. Where they are root or the starting user, `sudo` must work.
     if role == Role::Execd && confinement.identity.is_none() {
         return Ok(active);
@@ -205,9 +211,9 @@ mod tests {
             });
         std::os::unix::fs::symlink(&outside, tree.join("link")).unwrap();
         let confinement = Confinement {
-            identity: None,
             readable: vec![readable.clone(), root.path().join("missing")],
             writable: [&tree, &state].map(|path| Fd::new(File::open(path).unwrap())).into(),
+            ..Default::default()
         };
         // Landlock binds only the thread that asks for it.
         let confined = move || {

@@ -13,7 +13,7 @@ use crate::mount::Mount;
 use crate::mount_table::MountTable;
 use crate::preflight::{self, Finding, Findings, Purpose, Resolved};
 use crate::settings::{FuseMount, Settings};
-use crate::{backend, cgroup, core_sharing, paths};
+use crate::{backend, core_sharing, paths};
 
 /// Exits 1 if the daemon would not start.
 pub fn run(settings: &Settings) -> ExitCode {
@@ -23,8 +23,6 @@ pub fn run(settings: &Settings) -> ExitCode {
         preflight::run(settings, &resolved, Purpose::Check, &mut findings);
         try_backend(settings.fuse_mount, &resolved.mount_point, &mut findings);
     }
-    let cgroup = cgroup::find().map(|(_, found)| format!("controllers: {}", found.join(", ")));
-    findings.advise("cgroup", cgroup.context("jobs that ask for a limit will be refused"));
     // These confine the checking process itself, so they come last.
     findings.advise("landlock", landlock());
     findings.advise("seccomp", seccomp());

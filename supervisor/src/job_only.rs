@@ -94,7 +94,7 @@ fn plan(place: &Place, socket: JobSocketConfig, logging: &LogSettings) -> anyhow
         lifeline: None,
         open_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
         default_limits: Default::default(),
-        cgroup: Err("this daemon sets no limits".to_owned()),
+        cgroups: std::array::from_fn(|_| Err("this daemon sets no limits".to_owned())),
         mount_point: place.directory.clone(),
         calls,
         witness: None,

@@ -12,19 +12,30 @@ pub struct MountTable(Vec<Entry>);
 
 struct Entry {
     path: PathBuf,
+    /// The directory of the filesystem that is seen at `path`.
+    root: PathBuf,
     filesystem: Vec<u8>,
+    options: Vec<u8>,
 }
 
 impl MountTable {
     pub fn read() -> anyhow::Result<Self> {
-        let text = std::fs::read("/proc/self/mounts").context("cannot read /proc/self/mounts")?;
+        let text = std::fs::read("/proc/self/mountinfo")
+            .context("cannot read /proc/self/mountinfo; mount /proc")?;
         Ok(Self::parse(&text))
     }
 
     fn parse(text: &[u8]) -> Self {
         let entry = |line: &[u8]| {
-            let mut fields = line.split(|&byte| byte == b' ').skip(1);
-            Some(Entry { path: unescape(fields.next()?), filesystem: fields.next()?.to_vec() })
+            let mut fields = line.split(|&byte| byte == b' ').skip(3);
+            let (root, path) = (unescape(fields.next()?), unescape(fields.next()?));
+            fields.find(|&field| field == b"-")?;
+            Some(Entry {
+                path,
+                root,
+                filesystem: fields.next()?.into(),
+                options: fields.nth(1)?.into(),
+            })
         };
         Self(text.split(|&byte| byte == b'\n').filter_map(entry).collect())
     }
@@ -33,6 +44,19 @@ impl MountTable {
     pub fn has(&self, path: &Path, filesystem: &str) -> bool {
         let uppermost = self.0.iter().rfind(|entry| entry.path == path);
         uppermost.is_some_and(|entry| entry.filesystem == filesystem.as_bytes())
+    }
+
+    /// Where `cgroup` can be seen, in the v1 hierarchy with `controller` or else in v2.
+    pub fn cgroup(&self, controller: Option<&String>, cgroup: &Path) -> Option<PathBuf> {
+        let is_wanted = |entry: &&Entry| match controller {
+            None => entry.filesystem == b"cgroup2",
+            Some(name) => {
+                let mut options = entry.options.split(|&byte| byte == b',');
+                entry.filesystem == b"cgroup" && options.any(|option| option == name.as_bytes())
+            }
+        };
+        let show = |entry: &Entry| Some(entry.path.join(cgroup.strip_prefix(&entry.root).ok()?));
+        self.0.iter().rev().filter(is_wanted).find_map(show)
     }
 
     pub fn is_mount(&self, path: &Path) -> bool {
@@ -71,8 +95,9 @@ mod tests {
     #[test]
     fn reads_stacked_nested_and_escaped_mounts() {
         let table = MountTable::parse(
-            b"/dev/a / ext4 rw 0 0\nv /my\\040ws\\134 tmpfs rw 0 0\n\
-              c /my\\040ws\\134 fuse.computerd rw 0 0\nv /w/cache tmpfs rw 0 0\n",
+            b"1 0 8:0 / / rw - ext4 /dev/a rw\n2 1 0:2 / /my\\040ws\\134 rw shared:1 - tmpfs v rw\n\
+              3 2 0:3 / /my\\040ws\\134 rw - fuse.computerd c rw\n4 1 0:4 / /w/cache rw - tmpfs v rw\n\
+              5 1 0:5 /docker/a /cg rw - cgroup cgroup rw,cpu,cpuacct\n",
         );
         assert!(table.has(Path::new("/my ws\\"), "fuse.computerd"));
         assert!(!table.has(Path::new("/my ws\\"), "tmpfs"));
@@ -80,5 +105,8 @@ mod tests {
         assert_eq!(table.mount_below(Path::new("/w/cache")), None);
         assert!(table.is_on_volume(Path::new("/w/cache/x")));
         assert!(!table.is_on_volume(Path::new("/w")));
+        let cgroup = |name: &str, path| table.cgroup(Some(&name.to_owned()), Path::new(path));
+        assert_eq!(cgroup("cpu", "/docker/a/b"), Some("/cg/b".into()));
+        assert_eq!([cgroup("cpu", "/docker/b"), cgroup("cpuset", "/docker/a")], [None, None]);
     }
 }

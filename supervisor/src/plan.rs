@@ -23,6 +23,8 @@ use crate::tree::{self, Tree};
 use crate::users::Users;
 use crate::{accounts, capabilities, cgroup, environment, handover, paths, state};
 
+const NO_CHANNEL: &str = "cannot create the channels between the workers";
+
 /// What keeps other daemons out. It must outlive the plan.
 pub type Locks = (Tree, Option<File>, Option<Tenancy>);
 
@@ -50,7 +52,9 @@ pub fn prepare(
     };
     let job_socket = job_socket::open(&settings.jobs, paths::resolve(&default_cwd));
     let (tenancy, job_socket) = job_socket.context("JOB_SOCKET")?.unzip();
-    let cgroup = cgroup::prepare(&settings.limits, users.own(Role::Execd))?;
+    let cgroups = cgroup::divide(site.cgroups, users.own(Role::Execd));
+    settings.limits.ensure_enforceable(&cgroups)?;
+    let execds_cgroups = cgroup::of_execd(&cgroups);
 
     let served = Served::start(settings.fuse_mount, &site.tree, &site.mounts)?;
     let shown_mount = match served.backend {
@@ -62,11 +66,12 @@ pub fn prepare(
         listener.local_addr()?,
         served.backend_name()
     );
+    let link = || link().context(NO_CHANNEL);
     let (to_mountd, mountd_calls) = link()?;
     let (to_execd, execd_calls) = link()?;
     let (to_witness, witness_calls) = link()?;
     let (to_runs, runs) = (served.backend != Backend::None).then(link).transpose()?.unzip();
-    let (lifeline_end, lifeline) = std::io::pipe()?;
+    let (lifeline_end, lifeline) = std::io::pipe().context(NO_CHANNEL)?;
 
     let mountd = MountdConfig {
         tree: tree.directory.clone(),
@@ -112,8 +117,8 @@ pub fn prepare(
         default_timeout: settings.exec_timeout_ms.filter(|time| !time.is_zero()),
         retention: settings.exec_retention_ms,
         jobs_dir,
-        shelf: ipc::link::packet_pair()?,
-        cgroup,
+        shelf: ipc::link::packet_pair().context(NO_CHANNEL)?,
+        cgroups,
         default_limits: settings.limits.limits(),
         lifeline: Some(Fd::new(lifeline_end)),
         open_files: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
@@ -123,6 +128,9 @@ pub fn prepare(
         mountd: to_runs,
         undoable: settings.exec_undoable,
     };
+
+    let mut execd = Spec::new(Config::Execd(execd), users, levels);
+    execd.confinement.cgroups = execds_cgroups;
 
     let open_to_all = secret.is_some() || settings.allow_unauthenticated;
     let rpcd = RpcdConfig {
@@ -140,11 +148,7 @@ pub fn prepare(
     };
 
     let plan = Plan {
-        workers: vec![
-            mountd,
-            Spec::new(Config::Execd(execd), users, levels),
-            Spec::new(Config::Rpcd(rpcd), users, levels),
-        ],
+        workers: vec![mountd, execd, Spec::new(Config::Rpcd(rpcd), users, levels)],
         mount: served.mount,
         lifeline: Some(lifeline),
         status: Status {

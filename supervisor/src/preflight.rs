@@ -4,9 +4,12 @@ use std::fs::File;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
+use ipc::config::{CONTROLLERS, Cgroups};
+use rustix::process::{Resource, getrlimit};
 
 use crate::advice::{self, Verdict};
+use crate::cgroup::Memberships;
 use crate::environment::{self, Environment, Variables};
 use crate::index::IndexFile;
 use crate::mount_table::MountTable;
@@ -14,7 +17,7 @@ use crate::settings::{self, FuseMount, IndexSetting, Settings};
 use crate::spec::CERTIFICATE_VARIABLES;
 use crate::state::State;
 use crate::users::{self, Users};
-use crate::{cgroup, job_socket, listen, log, mount, paths, secret, tree};
+use crate::{job_socket, listen, log, mount, paths, secret, tree};
 
 /// What follows from the settings alone, which has to be known before the log starts.
 pub struct Resolved {
@@ -103,6 +106,7 @@ pub struct Site {
     pub home: PathBuf,
     pub index: IndexFile,
     pub environment: Variables,
+    pub cgroups: Cgroups,
 }
 
 /// Goes on after a failure for as long as it can, so that one run shows every problem.
@@ -114,6 +118,7 @@ pub fn run(
 ) -> Option<Site> {
     let Resolved { secret, mount_point, .. } = resolved;
     let shown = |path: &Path| path.display().to_string();
+    findings.obtain("limits", ensure_enough_descriptors())?;
     let listener = findings.obtain("port", listen::open(settings, secret.is_some()));
     if let Some(Ok(address)) = listener.as_ref().map(TcpListener::local_addr) {
         let with = if secret.is_some() { "with" } else { "without" };
@@ -126,9 +131,6 @@ pub fn run(
             job_socket::verify(&settings.jobs, socket).map(|()| shown(socket)),
         );
     }
-    if settings.limits.limits() != Default::default() {
-        findings.require("limits", limits(settings));
-    }
 
     let state =
         findings.obtain("state", State::locate(settings.state_dir.as_deref(), mount_point))?;
@@ -138,6 +140,7 @@ pub fn run(
     let tree = if is_visible { mount_point.clone() } else { state.path.join("tree") };
     let may_unmount = matches!(state_lock, Some(Some(_)));
     let mounts = findings.obtain("workspace", mount::ensure_unserved(&tree, may_unmount))?;
+    let cgroups = cgroups(settings, &mounts, purpose, findings);
     let is_covered = mounts.has(&tree, mount::FILESYSTEM);
     let seen_tree = Some(tree.as_path()).filter(|_| is_visible && !is_covered);
 
@@ -197,26 +200,50 @@ pub fn run(
     let Environment { variables: environment, .. } =
         findings.obtain("users", as_commands.map_err(Into::into))?;
     let (listener, state_lock) = (listener?, state_lock?);
-    Some(Site { listener, state, state_lock, tree, mounts, users, home, index, environment })
+    Some(Site {
+        listener,
+        state,
+        state_lock,
+        tree,
+        mounts,
+        users,
+        home,
+        index,
+        environment,
+        cgroups,
+    })
 }
 
-/// Each default limit needs its controller.
-fn limits(settings: &Settings) -> Verdict {
-    let (limits, found) = (settings.limits.limits(), cgroup::find());
-    for (name, value, controller) in [
-        ("EXEC_MEMORY_MAX", limits.memory_bytes, "memory"),
-        ("EXEC_PIDS_MAX", limits.processes, "pids"),
-        ("EXEC_CPU_WEIGHT", limits.cpu_weight, "cpu"),
-    ] {
-        let Some(value) = value else { continue };
-        let why = match &found {
-            Ok((_, controllers)) if controllers.contains(&controller) => continue,
-            Ok(_) => format!("the daemon's cgroup lacks the {controller} controller"),
-            Err(error) => format!("{error:#}"),
-        };
-        bail!("{name}={value}: cannot be enforced: {why}; delegate a cgroup v2, or unset {name}");
+/// For the supervisor, which unlike the workers leaves its soft limit alone.
+fn ensure_enough_descriptors() -> anyhow::Result<()> {
+    const NEEDED: u64 = 64;
+    let allowed = getrlimit(Resource::Nofile).current.unwrap_or(NEEDED);
+    ensure!(
+        allowed >= NEEDED,
+        "the daemon may open {allowed} files, and needs {NEEDED}; raise `ulimit -n`"
+    );
+    Ok(())
+}
+
+fn cgroups(
+    settings: &Settings,
+    mounts: &MountTable,
+    purpose: Purpose,
+    findings: &mut Findings,
+) -> Cgroups {
+    let memberships = Memberships::read(mounts);
+    let cgroups = memberships.delegated();
+    findings.obtain("limits", settings.limits.ensure_enforceable(&cgroups));
+    if let Err(error) = memberships.ensure_oom_spares_daemon() {
+        findings.advise("memory", Err(error));
     }
-    Ok("can be enforced".to_owned())
+    // Most daemons have none, and need none.
+    for (cgroup, name) in cgroups.iter().zip(CONTROLLERS).filter(|_| purpose == Purpose::Check) {
+        let verdict = cgroup.as_ref().map(|found| format!("{name} at {}", found.path.display()));
+        let refusal = |why| anyhow!("jobs that ask for a {name} limit will be refused: {why}");
+        findings.advise("cgroup", verdict.map_err(refusal));
+    }
+    cgroups
 }
 
 fn separation(users: &Users) -> Verdict {

@@ -67,5 +67,5 @@ pub fn confinement(role: Role, users: &Users) -> Confinement {
         Role::Rpcd => &RPCD_READS,
     };
     let readable = own.iter().chain(&RANDOM_DEVICES).map(PathBuf::from).collect();
-    Confinement { identity: users.identity(role), readable, writable: Vec::new() }
+    Confinement { identity: users.identity(role), readable, ..Default::default() }
 }

@@ -12,7 +12,7 @@ use crate::error::{Context, Error, Result};
 use crate::table::Rev;
 use crate::tree::{nanoseconds, now};
 
-pub(super) const FORMAT: i64 = 2;
+pub(super) const FORMAT: i64 = ipc::config::INDEX_FORMAT;
 /// The disk is never more than this many revs behind, so most commits need not wait for it.
 const MAX_UNSYNCED_REVS: u64 = 1_000_000;
 
