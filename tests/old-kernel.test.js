@@ -2,22 +2,20 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { runGuest } from "./support/guest.ts";
-import { CHECKOUT, needs, scratch, sh } from "./support/index.ts";
+import { OLD_KERNEL, runGuest } from "./support/guest.ts";
+import { needs, scratch, sh } from "./support/index.ts";
 
-const UNPACKED = `${CHECKOUT}/target/linux-5.10/usr`;
-const KERNEL = `${UNPACKED}/bin/linux.uml`;
-const GUEST = process.arch === "x64" ? needs("root", KERNEL, "insmod", "mkfs.ext4") : { skip: "needs amd64" };
+const GUEST = process.arch === "x64" ? needs("root", OLD_KERNEL, "insmod", "mkfs.ext4") : { skip: "needs amd64" };
 
 test("on Linux 5.10", GUEST, async (t) => {
   const disk = `${scratch(t)}/disk`;
   await sh(`mkfs.ext4 -q -b 4096 ${disk} 32M`);
   const console = await runGuest(
     t,
-    KERNEL,
+    OLD_KERNEL,
     "old-kernel-guest.sh",
     `ubdb=${disk}`,
-    `MODULES=${UNPACKED}/lib/uml/modules`,
+    `MODULES=${OLD_KERNEL.replace("/bin/linux.uml", "")}/lib/uml/modules`,
   );
   const reports = Object.fromEntries(
     [...console.matchAll(/^report (\w+) (.*)/gm)].map(([, name, text]) => [name, text]),

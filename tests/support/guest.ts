@@ -2,8 +2,11 @@
 
 import { join } from "node:path";
 import { type Owner, scratch } from "./cleanup.ts";
-import { BINARY } from "./daemon.ts";
+import { BINARY, CHECKOUT } from "./daemon.ts";
 import { run } from "./process.ts";
+
+/** Linux 5.10, which tests/setup fetches. */
+export const OLD_KERNEL = `${CHECKOUT}/target/debian/bullseye-user-mode-linux/usr/bin/linux.uml`;
 
 /** Boots `kernel` with a script of this directory as PID 1, and returns the console's output. */
 export async function runGuest(owner: Owner, kernel: string, init: string, ...options: string[]): Promise<string> {
