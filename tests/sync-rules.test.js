@@ -89,6 +89,20 @@ eachBackend((backend) => {
     });
   }
 
+  test("a directory's earlier mode is no echo from a host that has fetched the later one", async (t) => {
+    const { daemon, host } = await start(t);
+    await daemon.sh("mkdir -m 755 a");
+    await pullToEcho(host);
+    await daemon.sh("chmod 700 a");
+    await pullToEcho(host);
+    await host.pull();
+    // Unlike `fs.chmod`, this keeps the time.
+    host.workspace.provider().chmodSync(daemon.path("a"), 0o755);
+    await sync(host);
+    assert.equal(host.tree().get("a"), "dir 755");
+    await host.assertInSync();
+  });
+
   for (const pulls of [5, 40]) {
     test(`an echo is known after ${pulls} later versions whose pulls were cut`, async (t) => {
       const { daemon, line, host } = await start(t);

@@ -153,6 +153,10 @@ impl<T: Table> Planner<'_, T> {
         if self.is_repeat(entry) {
             return row.past.iter().any(|past| past.summary.equals_but_for_mode(&pushed));
         }
+        // Its chmod can keep the time. One that has fetched a directory holds no earlier mode of it.
+        if entry.version.is_dir() && row.version.is_dir() && self.host.has(row) {
+            return false;
+        }
         // What it has pushed comes again only as a repeat, or because it was moved back.
         let is_same = |past: &Past| {
             past.origin != Origin::Host && (past.summary, past.mtime_ms) == (pushed, entry.mtime_ms)
