@@ -17,7 +17,9 @@ use crate::staging::{Staged, unique_name};
 use crate::tree::{Handle, Stat, descriptor_share, present};
 
 /// The kernel is told this often, so that it lets go of the files that have been replaced.
-const CHANGES_PER_ANNOUNCEMENT: usize = 512;
+const DISPLACED_PER_ANNOUNCEMENT: usize = 512;
+/// And this often at least. Once it knows a new directory, each later change in it must be repeated.
+const CHANGES_PER_ANNOUNCEMENT: usize = 2048;
 /// How often a change is tried again when a command gets in its way.
 pub const ATTEMPTS: usize = 8;
 /// Up to this many nodes are flushed one by one; for more, flushing the filesystem is quicker.
@@ -39,6 +41,8 @@ pub struct Editor {
     pub files: Arc<Files>,
     backend: Arc<dyn Backend>,
     unannounced: usize,
+    /// How many of those changed or removed a node that was there.
+    displaced: usize,
     /// The first few nodes whose entries or attributes have changed.
     touched: BTreeSet<Vec<u8>>,
 }
@@ -46,7 +50,7 @@ pub struct Editor {
 impl Editor {
     pub fn new(files: &Arc<Files>, backend: &Arc<dyn Backend>) -> Self {
         let (files, backend) = (files.clone(), backend.clone());
-        Self { files, backend, unannounced: 0, touched: BTreeSet::new() }
+        Self { files, backend, unannounced: 0, displaced: 0, touched: BTreeSet::new() }
     }
 
     /// `None` if no directory is there. A symlink is not one.
@@ -266,13 +270,16 @@ impl Editor {
         pause.into_iter().for_each(|pause| pause.finish(dir, name, action, old));
         self.touch(&dir.path);
         self.unannounced += 1;
-        if self.unannounced >= CHANGES_PER_ANNOUNCEMENT.min(descriptor_share() / 2) {
+        self.displaced += usize::from(old.is_some());
+        if self.unannounced >= CHANGES_PER_ANNOUNCEMENT
+            || self.displaced >= DISPLACED_PER_ANNOUNCEMENT.min(descriptor_share() / 2)
+        {
             self.announce();
         }
     }
 
     pub fn announce(&mut self) {
-        self.unannounced = 0;
+        (self.unannounced, self.displaced) = (0, 0);
         self.backend.announce();
     }
 }
