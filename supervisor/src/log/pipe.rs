@@ -1,13 +1,14 @@
 //! A worker's standard output and error, which outlast its processes.
 
-use std::io::{self, PipeReader, PipeWriter, Read};
+use std::io::{self, PipeReader, PipeWriter};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::Log;
 
 /// The rest of a longer line is dropped.
 const MAX_LINE_BYTES: usize = 16 << 10;
-const PIPE_BYTES: u64 = 64 << 10;
+const PIPE_BYTES: usize = 64 << 10;
 
 pub struct Pipe {
     source: &'static str,
@@ -30,9 +31,9 @@ impl Pipe {
 
     /// Logs the whole lines that the pipe holds.
     pub fn relay(&mut self) {
-        let mut bytes = Vec::new();
-        // This ends in `WouldBlock`, with what was read kept.
-        let _ = (&self.reader).take(PIPE_BYTES).read_to_end(&mut bytes);
+        let mut buffer = [MaybeUninit::uninit(); PIPE_BYTES];
+        // One read takes all that a pipe holds.
+        let Ok((bytes, _)) = rustix::io::read(&self.reader, &mut buffer) else { return };
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
             let room = MAX_LINE_BYTES - self.unfinished.len();
             self.unfinished.extend(&piece[..piece.len().min(room)]);
