@@ -387,13 +387,15 @@ impl Exit {
 }
 
 /// Why a job ended, in one word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum Reason {
     Exit,
     Signal,
     Timeout,
     Memory,
     NotStarted,
+    /// Nobody saw how it ended.
     Lost,
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU16;
 use std::time::{Duration, UNIX_EPOCH};
 
+pub use ipc::jobs::Reason;
 use ipc::jobs::{self, Program, StdinState};
 use ipc::snapshots::JobChanges;
 use serde::de::{DeserializeOwned, Error as _};
@@ -148,18 +149,6 @@ pub struct Exit {
     pub changes: Option<Box<JobChanges>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Reason {
-    Exit,
-    Signal,
-    Timeout,
-    Memory,
-    NotStarted,
-    /// Nobody saw how it ended.
-    Lost,
-}
-
 /// What a start answers with, in place of the job.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -215,14 +204,7 @@ impl From<jobs::Exit> for Exit {
         Self {
             code: exit.code(),
             signal: exit.signal_name(),
-            reason: match exit.reason() {
-                jobs::Reason::Exit => Reason::Exit,
-                jobs::Reason::Signal => Reason::Signal,
-                jobs::Reason::Timeout => Reason::Timeout,
-                jobs::Reason::Memory => Reason::Memory,
-                jobs::Reason::NotStarted => Reason::NotStarted,
-                jobs::Reason::Lost => Reason::Lost,
-            },
+            reason: exit.reason(),
             wall_ms: milliseconds(exit.usage.wall),
             cpu_ms: milliseconds(exit.usage.cpu),
             peak_memory_bytes: exit.usage.peak_memory_bytes,
