@@ -2,7 +2,7 @@
 //!
 //! Each job has a random number as its soft `RLIMIT_LOCKS`. Linux has enforced that limit in no
 //! release since 2.4, yet it passes through `fork`, `exec`, `setsid` and a change of user, and
-//! anyone can read it.
+//! anyone can read it. gVisor refuses to set it, and takes `RLIMIT_RSS`, of which the same is true.
 
 use std::collections::HashSet;
 use std::io;
@@ -18,6 +18,8 @@ use crate::{descendants, identity, sys};
 
 /// For a machine that creates processes faster than they can be looked at.
 const MAX_CHASE: Duration = Duration::from_secs(2);
+/// Above any limit that a person would set.
+const LOWEST_MARK: u64 = 1 << 62;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mark(u64);
@@ -28,8 +30,8 @@ impl Mark {
         // The flag saves a wait for entropy just after boot, and gVisor lacks it.
         getrandom(&mut bytes, GetRandomFlags::INSECURE)
             .or_else(|_| getrandom(&mut bytes, GetRandomFlags::empty()))?;
-        // Above any limit that a person would set, and positive for a program that reads it as signed.
-        Ok(Self(1 << 62 | u64::from_ne_bytes(bytes) >> 2))
+        // It is positive for a program that reads it as signed.
+        Ok(Self(LOWEST_MARK | u64::from_ne_bytes(bytes) >> 2))
     }
 
     pub fn limit(self) -> u64 {
@@ -52,12 +54,15 @@ impl Mark {
                 }
                 _ => identity::as_workspace_user(|| descendants::all_pids().collect()),
             };
+            let earlier_kills = killed.len();
             for pid in pids.into_iter().filter(|&pid| Self::of(pid) == Some(self)) {
                 // Stopped, it keeps its children, which may bear the mark of a daemon within the job.
                 let _ = sys::kill(pid.as_raw(), libc::SIGSTOP);
                 let _ = descendants::kill_below(vec![pid]);
                 killed.extend(descendants::kill(pid).is_ok().then_some(pid));
             }
+            // gVisor does not tell the latest pid, so there it goes on until it finds no more.
+            looked_up_to.take_if(|_| latest == 0 && killed.len() > earlier_kills);
         }
         killed.len()
     }
@@ -65,10 +70,11 @@ impl Mark {
     pub fn of(pid: Pid) -> Option<Self> {
         let limits =
             identity::as_workspace_user(|| Limits::from_file(format!("/proc/{pid}/limits")));
-        match limits.ok()?.max_file_locks.soft_limit {
-            LimitValue::Value(limit) => Some(Self(limit)),
-            LimitValue::Unlimited => None,
-        }
+        let Limits { max_file_locks, max_resident_set, .. } = limits.ok()?;
+        [max_file_locks, max_resident_set].iter().find_map(|limit| match limit.soft_limit {
+            LimitValue::Value(limit) if limit >= LOWEST_MARK => Some(Self(limit)),
+            _ => None,
+        })
     }
 }
 

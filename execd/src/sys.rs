@@ -134,7 +134,7 @@ pub struct Command<'a> {
     pub terminal: bool,
     /// The soft `RLIMIT_NOFILE`.
     pub open_files: u64,
-    /// The soft `RLIMIT_LOCKS`.
+    /// See [`crate::strays`].
     pub mark: u64,
     pub cgroups: &'a [Entrance],
 }
@@ -205,8 +205,9 @@ fn attach(command: &Command<'_>) -> nix::Result<()> {
     unistd::dup2_stdin(command.stdio[0])?;
     unistd::dup2_stdout(command.stdio[1])?;
     unistd::dup2_stderr(command.stdio[2])?;
-    // This fails only below a hard limit that someone has set, and a job can run without it.
-    let _ = setrlimit(Resource::RLIMIT_LOCKS, command.mark, libc::RLIM_INFINITY);
+    // Both fail only below hard limits that someone has set, and a job can run without them.
+    let _ = setrlimit(Resource::RLIMIT_LOCKS, command.mark, libc::RLIM_INFINITY)
+        .or_else(|_| setrlimit(Resource::RLIMIT_RSS, command.mark, libc::RLIM_INFINITY));
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, command.open_files.min(most), most)?;
     if command.terminal {
