@@ -13,6 +13,7 @@ mod core_sharing;
 mod crew;
 mod daemon;
 mod environment;
+mod git;
 mod handover;
 mod index;
 pub mod job_only;

@@ -20,8 +20,8 @@ use crate::preflight::{Resolved, Site};
 use crate::settings::{FuseMount, Settings};
 use crate::spec::Spec;
 use crate::tree::{self, Tree};
-use crate::users::Users;
-use crate::{accounts, capabilities, cgroup, environment, handover, paths, state};
+use crate::users::{self, Users};
+use crate::{accounts, capabilities, cgroup, environment, git, handover, paths, state};
 
 const NO_CHANNEL: &str = "cannot create the channels between the workers";
 
@@ -38,10 +38,15 @@ pub fn prepare(
     let state_dir = prepare_mountds_files(settings, &site, &tree)?;
     // Some volumes refuse to be given away.
     tree::ensure_writable(&site.tree, &site.users)?;
-    let Site { listener, state, state_lock, users, home, index, .. } = site;
+    let Site { listener, state, state_lock, users, home, index, environment: mut env, .. } = site;
     let (users, levels) = (&users, &settings.log.log_level);
     if users.workspace.home.is_none() {
         state::create_private(&home, users.of_commands())?;
+    }
+    if rustix::fs::fstat(&tree.directory).is_ok_and(|top| top.st_uid != users.workspace.user.uid) {
+        let home = users.workspace.home.is_none().then_some(&*home);
+        users::as_user(users.of_commands(), || git::trust(&site.tree, &mut env, home))
+            .context("cannot become the workspace user")?;
     }
     let jobs_dir = state.jobs_directory(users)?;
     let (index_path, discard_index) = (index.path, index.is_discarded);
@@ -105,7 +110,7 @@ pub fn prepare(
     let execd = ExecdConfig {
         default_cwd,
         shell: settings.exec_shell.clone(),
-        env: site.environment,
+        env,
         other_env: job_socket
             .as_ref()
             .map(|_| environment::without_secrets(secret.as_deref()))
