@@ -93,6 +93,16 @@ test("a tunnel carries bytes, half-closes and resets", needs("python3"), async (
   assert.equal(String(await ask("back")), "back");
 });
 
+test("a server on IPv6 is listed and reached", needs("python3"), async (t) => {
+  const api = await startWithJobs(t);
+  for (const [id, address] of Object.entries({ loopback: "::1", any: "::" })) {
+    const { port, pid } = await serve(api, id, address);
+    const listed = (await list(api.daemon)).find((entry) => entry.port === port);
+    assert.deepEqual(listed, { port, address, pid, name: "python3", job: id });
+    assert.equal(String(await (await forward(t, api.daemon, port)).ask("hello")), "hello");
+  }
+});
+
 test("a tunnel does not reach another user's port", needs("root", "python3"), async (t) => {
   const api = await startWithJobs(t);
   let connections = 0;

@@ -4,6 +4,7 @@
 import assert from "node:assert/strict";
 import { copyFileSync } from "node:fs";
 import { test } from "node:test";
+import { connectMcp } from "../clients/mcp.js";
 import { BINARY, CHECKOUT, defer, needs, run, scratch, sh, startDaemon } from "../support/index.ts";
 import { mainJob } from "../support/main-job.js";
 
@@ -40,6 +41,9 @@ test("the image", needs("root", "fuse", "podman", "crun"), async (t) => {
       daemon.mount = "/workspace";
       assert.partialDeepStrictEqual(await daemon.info(), { backend: { kind }, privsep });
       await mainJob(t, daemon, (pid) => sh(`${podman} exec sandbox kill -KILL ${pid}`));
+      const mcp = await connectMcp(t, { options: {} }, {}, `${podman} exec -i sandbox computerd mcp`.split(" "));
+      assert.match(await mcp.use("exec", { command: "git log --format=%s" }), /second\nfirst/);
+      await mcp.client.close();
       await sh(`${podman} exec -e PORT=${daemon.port} sandbox computerd health; ${podman} stop sandbox`);
       assert.equal((await daemon.exited).code, 143);
     });
