@@ -1,10 +1,11 @@
 // What has to work on every platform. tests/platforms/run repeats it on other kernels.
 
 import assert from "node:assert/strict";
-import { existsSync, mkdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { chmodSync, existsSync, mkdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { test } from "node:test";
 import { Host } from "./support/host.ts";
-import { asUser, needs, run, sh, startDaemon } from "./support/index.ts";
+import { asUser, Daemon, needs, run, sh, startDaemon, until } from "./support/index.ts";
+import { isAlive, startWithJobs } from "./support/job-api.js";
 import { mainJob } from "./support/main-job.js";
 import { startWithRemote } from "./support/remote.ts";
 import { mountAt } from "./support/workspaces.ts";
@@ -53,6 +54,54 @@ test("commands have only their own ids, and cannot reach the daemon", needs("roo
     for pid in ${daemon.pid} ${pids.join(" ")}; do grep -l the-secret /proc/$pid/environ || true; done
     for dir in jobs mountd; do ls ${state}/$dir && echo listed; done; true`;
   assert.equal(await new Host(t, daemon).sh(source), "4242\n4242\n4343\n4343\n");
+});
+
+test("commands cannot open the daemon's state by its descriptors", needs("root"), async (t) => {
+  const api = await startWithJobs(t);
+  const { daemon } = api;
+  const host = new Host(t, daemon);
+  await host.write("a/f", "first");
+  await host.sh("echo changed > a/f");
+  assert.ok((await daemon.fetch("/api/snapshots", { method: "POST", body: "{}" })).ok);
+  await api.begin({ id: "running", source: "echo output; sleep 600" });
+
+  const targets = new Map();
+  for (const { pid } of daemon.processes()) {
+    for (const line of (await run(["find", `/proc/${pid}/fd/`, "-printf", "%p %l\\n"])).stdout.split("\n")) {
+      const [path, target] = line.split(" ");
+      if (target?.startsWith(daemon.stateDir) && !target.includes("/staging")) targets.set(path, target);
+    }
+  }
+  const held = [...targets.values()].join("\n");
+  for (const name of [/index.db$/m, /index.db-wal/, /snapshots$/m, /snapshots.db-wal/, /\.log$/m, /ledger/]) {
+    assert.match(held, name);
+  }
+  // An owner could change the mode.
+  const source = `for path in ${[...targets.keys()].join(" ")}; do
+      if [ -r $path ] || [ -w $path ] || [ -O $path ]; then readlink $path; fi; done`;
+  assert.equal(await host.sh(source), "");
+  // What is open only for a moment belongs to the same users.
+  const uid = (await host.sh("id -u")).trim();
+  const others = `find */mountd */jobs -name staging -prune -o -uid ${uid} ! -type s ! -empty -print`;
+  assert.equal(await sh(others, { cwd: daemon.stateDir }), "");
+});
+
+test("a killed keeper takes all of its job's processes with it", needs("root"), async (t) => {
+  const api = await startWithJobs(t);
+  await api.begin({ id: "job", source: "setsid sleep 600 & echo $PPID $!; wait" });
+  const [keeper, stray] = (await until("its pids", () => api.output("job", "?follow=false"))).split(" ").map(Number);
+  process.kill(keeper, "SIGKILL");
+  await until("the stray to end", () => !isAlive(stray));
+});
+
+test("git takes a workspace that the daemon's user does not own", needs("root", "git"), async (t) => {
+  const daemon = new Daemon(t, { unprivileged: true });
+  daemon.mount = `${daemon.dir}/it's "a" \\volume`;
+  mkdirSync(daemon.mount);
+  chmodSync(daemon.mount, 0o1777);
+  await daemon.start({ MOUNT_POINT: daemon.mount, HOME: "/" });
+  const source = "git init -q; HOME=/none git status -s; GIT_CONFIG_PARAMETERS= git status -s; stat -c %u .";
+  assert.equal(await new Host(t, daemon).sh(`set -e; ${source}`), "0\n");
 });
 
 test("sync follows no symlink and enters no other mount", needs("root"), async (t) => {

@@ -12,6 +12,12 @@ const BITS = { dac_override: 1, kill: 5, setgid: 6, setuid: 7, setpcap: 8, sys_a
 const mask = (...names) => names.reduce((sum, name) => sum | (1n << BigInt(BITS[name])), 0n);
 const stateOf = (daemon) => `${daemon.stateDir}/${readdirSync(daemon.stateDir)[0]}/mountd`;
 const owners = (path) => sh(`find ${path} -mindepth 1 -printf '%U\\n' | sort -u`);
+const ownersInState = (daemon) =>
+  sh(
+    `find . -mindepth 1 '(' -path './staging*' -o -path './recovery/*' ! -type d ')' -printf 'files of the tree %U\\n' \
+       -o -printf 'others %U\\n' | sort -u`,
+    { cwd: stateOf(daemon) },
+  );
 
 /** Leaves a synced file, a displaced version in recovery/, and a change that the host has not fetched. */
 async function work(t, daemon) {
@@ -53,10 +59,11 @@ for (const backend of ["fuse", "shim"]) {
     test("mountd acts as the workspace user, whose commands cannot reach its state", async (t) => {
       const daemon = await start(t);
       const { pid, uid } = (await daemon.info()).workers.mountd;
+      const group = statSync(stateOf(daemon)).gid;
       assert.partialDeepStrictEqual(processStatus(pid), {
         Uid: `${uid} ${USER} ${uid} ${USER}`,
-        Gid: "4343 4343 4343 4343",
-        Groups: String(statSync(stateOf(daemon)).gid),
+        Gid: `${group} 4343 4343 4343`,
+        Groups: String(group),
         CapPrm: "0000000000000000",
       });
       await work(t, daemon);
@@ -81,7 +88,9 @@ for (const backend of ["fuse", "shim"]) {
       await assertCarriesOn(await daemon.start({ PORT: String(daemon.port) }), host);
       await assertClosedToCommands(t, daemon, state);
       await daemon.stop();
-      assert.equal(await sh(`find ${state} ${daemon.mount} -uid ${old}`), "");
+      await sh(`find ${state} -name roots -delete`);
+      assert.equal(await sh(`find ${daemon.mount} -uid ${old}`), "");
+      assert.equal(await ownersInState(daemon), `files of the tree ${USER}\nothers ${old}\n`);
       assert.equal(await sh("stat -c %u victims victims/file roots", { cwd: daemon.dir }), `${old}\n${old}\n0\n`);
     });
 
@@ -93,7 +102,8 @@ for (const backend of ["fuse", "shim"]) {
           await daemon.stop();
           await sh(`chown -R ${user}:${user} ${daemon.mount}`);
           await daemon.start({ EXEC_USER: String(user), PORT: String(daemon.port) });
-          assert.equal(await owners(stateOf(daemon)), `${user}\n`);
+          const own = (await daemon.info()).workers.mountd.uid;
+          assert.equal(await ownersInState(daemon), `files of the tree ${user}\nothers ${own}\n`);
         }
         await assertCarriesOn(daemon, host);
       }

@@ -14,6 +14,7 @@ pub mod ignore;
 pub mod jobs;
 pub mod link;
 pub mod log;
+pub mod own_user;
 pub mod ports;
 mod role;
 pub mod seccomp;

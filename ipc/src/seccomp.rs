@@ -86,6 +86,12 @@ pub fn apply(role: Role) -> anyhow::Result<()> {
         let families = [AF_INET, AF_INET6, AF_UNIX, AF_NETLINK].map(|family| family as u64);
         allowed.insert(SYS_socket, one_of(0, &families)?);
     } else {
+        // For `own_user::run`. Only the effective ids can change.
+        for call in [SYS_setresuid, SYS_setresgid] {
+            allowed.insert(call, vec![all_of(&[(0, u32::MAX.into()), (2, u32::MAX.into())])?]);
+        }
+        let never_dumpable = all_of(&[(0, PR_SET_DUMPABLE as u64), (1, 0)])?;
+        allowed.entry(SYS_prctl).or_default().push(never_dumpable);
         allowed.insert(SYS_unshare, one_of(0, &[CLONE_FILES as u64])?);
         allowed.insert(SYS_sched_setaffinity, one_of(0, &[0])?);
     }
@@ -102,6 +108,13 @@ const PR_GET_AUXV: u64 = 0x4155_5856;
 fn rule(argument: u8, test: SeccompCmpOp, value: u64) -> anyhow::Result<SeccompRule> {
     let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?;
     Ok(SeccompRule::new(vec![condition])?)
+}
+
+fn all_of(arguments: &[(u8, u64)]) -> anyhow::Result<SeccompRule> {
+    let equals = |&(argument, value): &(u8, u64)| {
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value)
+    };
+    Ok(SeccompRule::new(arguments.iter().map(equals).collect::<Result<_, _>>()?)?)
 }
 
 fn one_of(argument: u8, values: &[u64]) -> anyhow::Result<Vec<SeccompRule>> {

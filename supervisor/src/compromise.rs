@@ -177,8 +177,8 @@ impl Part {
             state::create_private(&self.path(name), Some(owner)).unwrap();
             self.make_file(&format!("{name}/file"), owner.uid);
         }
-        let group = users.own(Role::Mountd).unwrap().gid;
-        handover::state(&self.path("state/mountd"), user, group).unwrap();
+        let mountd = users.own(Role::Mountd).unwrap();
+        handover::state(&self.path("state/mountd"), user, mountd).unwrap();
         ["secret", "tree/roots"].iter().for_each(|name| self.make_file(name, 0));
         ["strangers", "tree/strangers"].iter().for_each(|name| self.make_file(name, STRANGER_ID));
     }

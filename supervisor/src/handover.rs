@@ -1,26 +1,28 @@
-//! Gives mountd's files to the user that it now acts as, and closes their directories to commands.
+//! Gives mountd its files, and closes their directories to commands. What is on its way into or out
+//! of the tree belongs to the workspace user, and the rest to mountd's [own user](ipc::own_user).
 //!
 //! Whatever is in those directories may have been planted. So no symlink is followed, no mount is
 //! crossed, and a node changes hands only if it belongs to a user that mountd has been.
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use ipc::beneath::{self, Mounts};
 use ipc::config::User;
+use ipc::own_user::{DIRECTORY_MODE, FILE_MODE};
 use rustix::fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, Stat, Uid};
 use rustix::io::{Errno, Result};
 
-/// Beside mountd's directory, out of its reach. Its owner is the user who has the files in there.
+/// Beside mountd's directory, out of its reach. Its owner is the workspace user of the last start.
 const MARKER: &str = "mountd.owner";
 /// Where mountd stages a push, in a tree that is on another mount than its state.
 pub const STAGING_IN_TREE: &CStr = c".computerd-staging";
 
 /// `directory` is mountd's in the state. Does little unless the user has changed.
-pub fn state(directory: &Path, user: &User, group: u32) -> std::io::Result<()> {
+pub fn state(directory: &Path, user: &User, own: &User) -> std::io::Result<()> {
     let marker = directory.with_file_name(MARKER);
     let marked = marker.symlink_metadata().ok().map(|found| found.uid());
     // Version 0.1 left no marker, and gave the directory to mountd's own uid.
@@ -28,42 +30,54 @@ pub fn state(directory: &Path, user: &User, group: u32) -> std::io::Result<()> {
     let earlier: Vec<_> = marked.into_iter().chain(owner).filter(|&uid| uid != user.uid).collect();
     if !earlier.is_empty() {
         let top = open(directory, OFlags::DIRECTORY)?;
-        names(&top)?.iter().try_for_each(|name| tree(&top, name, &earlier, user))?;
+        for name in names(&top)? {
+            tree(&top, &name, &earlier, |node| match name.to_bytes() {
+                b"staging" => give(&node.fd, user),
+                b"recovery" if !node.kind().is_dir() => give(&node.fd, user),
+                _ => make_private(&node.fd, node.kind(), own),
+            })?;
+        }
     }
     if marked != Some(user.uid) {
         std::os::unix::fs::fchown(File::create(&marker)?, Some(user.uid), None)?;
     }
-    Ok(close(directory, group)?)
+    Ok(close(directory, own.gid)?)
 }
 
 /// Lets only root and `group` in. Were the workspace user its owner, a command could open it again.
 pub fn close(directory: &Path, group: u32) -> Result<()> {
     let directory = open(directory, OFlags::DIRECTORY)?;
     fs::fchown(&directory, Some(Uid::ROOT), Some(Gid::from_raw(group)))?;
-    fs::fchmod(&directory, Mode::RWXU | Mode::RWXG)
+    fs::fchmod(&directory, Mode::from_raw_mode(DIRECTORY_MODE))
 }
 
-/// Gives away a file whoever owns it, unless it has another name. A missing one is no error.
-pub fn lone_file(path: &Path, user: &User) -> Result<()> {
+/// Gives `own` a file whoever owns it, unless it has another name. A missing one is no error.
+pub fn lone_file(path: &Path, own: &User) -> Result<()> {
     let file = match open(path, OFlags::PATH) {
         Err(Errno::NOENT) => return Ok(()),
         file => file?,
     };
     let stat = fs::fstat(&file)?;
     let is_lone = FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_nlink == 1;
-    if is_lone && stat.st_uid != user.uid { give(&file, user) } else { Ok(()) }
+    let is_done = (stat.st_uid, stat.st_gid, stat.st_mode & 0o777) == (own.uid, own.gid, FILE_MODE);
+    if is_lone && !is_done { make_private(&file, FileType::RegularFile, own) } else { Ok(()) }
 }
 
-/// Gives `user` what belongs to any of `earlier` at and below `name`. A directory changes hands
+/// Hands over what belongs to any of `earlier` at and below `name`. A directory changes hands
 /// after its contents, so its owner shows whether a run was cut short.
-fn tree(parent: impl AsFd, name: &CStr, earlier: &[u32], user: &User) -> Result<()> {
+fn tree(
+    parent: impl AsFd,
+    name: &CStr,
+    earlier: &[u32],
+    hand_over: impl Fn(&Node) -> Result<()>,
+) -> Result<()> {
     let mut open: Vec<_> = Node::open(parent, name)?.into_iter().collect();
     while let Some(mut node) = open.pop() {
         if let Some(name) = node.unvisited.pop() {
             let child = Node::open(&node.fd, &name)?;
             open.extend([node].into_iter().chain(child));
         } else if earlier.contains(&node.stat.st_uid) {
-            give(&node.fd, user)?;
+            hand_over(&node)?;
         }
     }
     Ok(())
@@ -77,7 +91,9 @@ pub fn tree_of_its_owner(
     user: &User,
 ) -> Result<()> {
     match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
-        Ok(found) if is_earlier(found.st_uid) => tree(parent, name, &[found.st_uid], user),
+        Ok(found) if is_earlier(found.st_uid) => {
+            tree(parent, name, &[found.st_uid], |node| give(&node.fd, user))
+        }
         _ => Ok(()),
     }
 }
@@ -89,6 +105,10 @@ struct Node {
 }
 
 impl Node {
+    fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.stat.st_mode)
+    }
+
     /// `None` for a mount.
     fn open(parent: impl AsFd, name: &CStr) -> Result<Option<Self>> {
         let name = name.to_bytes();
@@ -116,6 +136,14 @@ fn names(directory: impl AsFd) -> Result<Vec<CString>> {
     let mut names = names.collect::<Result<Vec<_>>>()?;
     names.retain(|name| !matches!(name.to_bytes(), b"." | b".."));
     Ok(names)
+}
+
+fn make_private(node: &OwnedFd, kind: FileType, own: &User) -> Result<()> {
+    let mode = if kind.is_dir() { DIRECTORY_MODE } else { FILE_MODE };
+    if !kind.is_symlink() {
+        fs::chmod(format!("/proc/self/fd/{}", node.as_raw_fd()), Mode::from_raw_mode(mode))?;
+    }
+    give(node, own)
 }
 
 fn give(node: impl AsFd, user: &User) -> Result<()> {

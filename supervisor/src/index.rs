@@ -83,13 +83,13 @@ impl IndexFile {
         Ok(())
     }
 
-    /// Gives its files to `user`, and closes a directory elsewhere to all but `group`.
-    pub fn hand_over(&self, user: &User, group: u32) -> rustix::io::Result<()> {
-        self.elsewhere.iter().try_for_each(|directory| handover::close(directory, group))?;
+    /// Gives its files to mountd's `own` user, and closes a directory elsewhere to all but its group.
+    pub fn hand_over(&self, own: &User) -> rustix::io::Result<()> {
+        self.elsewhere.iter().try_for_each(|directory| handover::close(directory, own.gid))?;
         SQLITE_SUFFIXES.into_iter().try_for_each(|suffix| {
             let mut path = self.path.clone();
             path.as_mut_os_string().push(suffix);
-            handover::lone_file(&path, user)
+            handover::lone_file(&path, own)
         })
     }
 }

@@ -185,9 +185,9 @@ fn prepare_mountds_files(settings: &Settings, site: &Site, tree: &Tree) -> anyho
         return Ok(directory);
     };
     let failed = |path: &Path| format!("cannot give mountd its files in {path:?}");
-    handover::state(&directory, user, own.gid).with_context(|| failed(&directory))?;
+    handover::state(&directory, user, own).with_context(|| failed(&directory))?;
     // On a volume that refuses this, mountd may still be able to use the index.
-    if let Err(error) = index.hand_over(user, own.gid) {
+    if let Err(error) = index.hand_over(own) {
         tracing::warn!("cannot close {:?} to commands: {error}; change COMPUTERD_DB", index.path);
     }
     handover::tree_of_its_owner(

@@ -100,8 +100,7 @@ impl Users {
         if role == Role::Mountd {
             acts_as.groups.push(own.gid);
         }
-        let real_gid = if role == Role::Execd { own.gid } else { acts_as.gid };
-        Some(Identity { own_uid: own.uid, real_gid, acts_as })
+        Some(Identity { own_uid: own.uid, real_gid: own.gid, acts_as })
     }
 
     /// The worker's own ids, if it has any.

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use ipc::jobs::{Exit, Figures};
 
-use crate::words;
+use crate::{identity, words};
 
 #[derive(Clone, Copy, Default)]
 pub struct Sums {
@@ -63,7 +63,8 @@ impl Ledger {
             return Ok(file);
         }
         let mut options = File::options();
-        let file = options.read(true).write(true).create(true).mode(0o600).open("ledger")?;
+        options.read(true).write(true).create(true).mode(0o600);
+        let file = identity::own_file(|| options.open("ledger"))?;
         Ok(self.0.get_or_init(|| file))
     }
 }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::door::{Address, Door};
+use crate::identity;
 
 const LOG: &str = "log";
 
@@ -77,7 +78,8 @@ impl Medium for Disk {
 
     fn create(&self, key: &Key) -> io::Result<(File, Door)> {
         let mut options = File::options();
-        let file = options.read(true).write(true).create_new(true).mode(0o600).open(key.file())?;
+        options.read(true).write(true).create_new(true).mode(0o600);
+        let file = identity::own_file(|| options.open(key.file()))?;
         let listener = UnixListener::bind(key.socket())?;
         listener.set_nonblocking(true)?;
         Ok((file, Door::Named(listener)))
@@ -145,7 +147,8 @@ impl Medium for Shelf {
     }
 
     fn create(&self, key: &Key) -> io::Result<(File, Door)> {
-        let file = Fd::new(rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC)?);
+        let create = || Ok(rustix::fs::memfd_create("job", MemfdFlags::CLOEXEC)?.into());
+        let file = Fd::new(identity::own_file(create)?);
         let (keeper, acceptor) = ipc::link::link()?;
         let own = reopen(file.as_fd())?;
         self.edit(|all| all.push(Shelved { key: key.clone(), file, keeper }))?;

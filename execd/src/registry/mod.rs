@@ -20,10 +20,10 @@ use self::budget::Budget;
 use self::ledger::Ledger;
 pub use self::medium::Shelf;
 use self::medium::{Disk, Key, Medium};
-use crate::audit;
 use crate::door::{Address, Door};
 use crate::log::{Extent, Log};
 use crate::record::{Header, Record};
+use crate::{audit, identity};
 
 /// Time for the followers of a killed keeper to ask again.
 const MIN_LOST_RETENTION: Duration = Duration::from_secs(10);
@@ -284,7 +284,10 @@ impl Registry<'_> {
 
 /// Sets the file's time to when it expires, if that is known.
 fn stamp(record: &Record) -> io::Result<()> {
-    record.header.expires_at().map_or(Ok(()), |expiry| record.log.file().set_modified(expiry))
+    let (Some(expiry), file) = (record.header.expires_at(), record.log.file()) else {
+        return Ok(());
+    };
+    identity::as_owner(|| file.set_modified(expiry))
 }
 
 fn has_expired(record: &Record) -> bool {

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ipc::ignore::Matcher;
-use rustix::fs::OFlags;
 
 use crate::error::{Context, Result};
 use crate::marks::Changes;
 use crate::objects::Objects;
+use crate::private;
 use crate::staging::{self, Staging};
 use crate::tree::{Handle, Inode};
 use crate::writers::Writers;
@@ -31,7 +31,7 @@ impl Files {
         tree.open_dir("").context(|| "cannot enter the workspace")?;
         let state = std::fs::File::open(state_dir).context(|| format!("cannot open {state_dir:?}"));
         let state = Handle::root(state?.into())?;
-        let journal = state.create("lifted-modes", OFlags::RDWR | OFlags::CREATE, 0o600);
+        let journal = private::file(&state, "lifted-modes");
         // On a full disk, serving matters more.
         let _ = journal.map(|journal| tree.undo_and_record_lifts(journal));
         let staging = Staging::new(&state, &tree)?;

@@ -21,6 +21,7 @@ pub mod marks;
 pub mod objects;
 pub mod path;
 mod patrol;
+mod private;
 mod recovery;
 mod reserve;
 pub mod scan;

@@ -6,12 +6,13 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FileType, Mode, OFlags};
-use rustix::io::Errno;
+use rustix::fs::{FileType, OFlags};
 
 use crate::error::Result;
+use crate::private;
 use crate::tree::{Handle, Stat, printable};
 
+const DIRECTORY: &str = "recovery";
 /// Past this, the oldest directories go. The newest always stays.
 const MAX_BYTES: u64 = 1 << 30;
 /// Of the files that one push displaces.
@@ -24,8 +25,8 @@ pub struct Recovery {
 }
 
 impl Recovery {
-    pub(crate) fn new(dir: PathBuf) -> Self {
-        Self { dir, count: 0 }
+    pub(crate) fn new(state_dir: &Path) -> Self {
+        Self { dir: state_dir.join(DIRECTORY), count: 0 }
     }
 
     /// Saves `name` of `dir` as `path` in the directory `id`. Returns whether that is a second name
@@ -33,13 +34,9 @@ impl Recovery {
     pub(crate) fn keep(&self, id: &str, path: &[u8], dir: &Handle, stat: &Stat) -> Result<bool> {
         let mut segments = path.split(|&byte| byte == b'/');
         let name = segments.next_back().unwrap_or_default();
-        fs::create_dir_all(self.dir.join(id))?;
-        let mut into = Handle::root(File::open(self.dir.join(id))?.into())?;
-        for segment in segments {
-            match rustix::fs::mkdirat(&into, segment, Mode::RWXU) {
-                Ok(()) | Err(Errno::EXIST) => into = into.open_dir(segment)?,
-                Err(errno) => return Err(errno.into()),
-            }
+        let mut into = Handle::root(File::open(self.dir.with_file_name(""))?.into())?;
+        for segment in [DIRECTORY, id].map(str::as_bytes).into_iter().chain(segments) {
+            into = private::directory(&into, segment)?;
         }
         // An interrupted push may have left part of a copy.
         let _ = into.remove_child(name, false);

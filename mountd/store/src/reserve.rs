@@ -5,7 +5,7 @@ use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::Result;
 
-use crate::staging::unique_name;
+use crate::private;
 use crate::tree::Handle;
 
 /// Several, since a disk can run out of inodes too.
@@ -68,7 +68,7 @@ impl Share {
         let bytes = FILE_BYTES.min(room.f_blocks * room.f_frsize / 16 / FILES);
         let file = match self.is_watched {
             true => self.dir.create("", OFlags::RDWR | OFlags::TMPFILE, 0o600)?,
-            false => self.dir.create_unnamed(&unique_name())?,
+            false => private::unnamed_file(&self.dir)?,
         };
         match fs::fallocate(&file, FallocateFlags::empty(), 0, bytes) {
             // Trying again would not help where nothing can be set aside.

@@ -74,7 +74,7 @@ impl Store {
             files: files.clone(),
             backend: backend.clone(),
             index,
-            recovery: Recovery::new(options.state_dir.join("recovery")),
+            recovery: Recovery::new(&options.state_dir),
             is_durable: !options.discard_index,
             left_out,
             taken,

@@ -129,12 +129,6 @@ impl Handle {
         Ok(self.adopt(fd))
     }
 
-    /// Makes a file that has no name, and had `name` for a moment.
-    pub fn create_unnamed(&self, name: &str) -> Result<Self> {
-        let file = self.create(name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, 0o600)?;
-        self.remove_child(name.as_bytes(), false).map(|()| file)
-    }
-
     /// Like [`Self::open`], also where the user has closed its own files or directories to itself.
     pub fn reach(&self, path: impl AsRef<[u8]>, flags: OFlags) -> Result<Self> {
         match self.open(&path, flags) {

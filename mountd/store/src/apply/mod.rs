@@ -179,7 +179,7 @@ struct Progress {
 
 impl Progress {
     fn open(txn: &Txn, intent: &Intent) -> Result<Self> {
-        let file = txn.files.state.create("progress", OFlags::RDWR | OFlags::CREATE, 0o600)?;
+        let file = crate::private::file(&txn.files.state, "progress")?;
         Ok(Self { file, id: intent.id.clone() })
     }
 

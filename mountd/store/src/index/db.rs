@@ -1,6 +1,5 @@
 //! The database file, its transactions, and what it knows besides its rows.
 
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use ipc::workspace::Checkpoint;
@@ -9,12 +8,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result};
+use crate::private;
 use crate::table::Rev;
 use crate::tree::{nanoseconds, now};
 
 pub(super) const FORMAT: i64 = ipc::config::INDEX_FORMAT;
 /// The disk is never more than this many revs behind, so most commits need not wait for it.
 const MAX_UNSYNCED_REVS: u64 = 1_000_000;
+
+/// For a new database. Until it has a log, it needs no journal file, which would not be private.
+pub(crate) const FIRST_SETTINGS: &str =
+    "PRAGMA journal_mode = MEMORY; PRAGMA auto_vacuum = INCREMENTAL";
 
 /// Stored as JSON: changing it changes the format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -58,8 +62,7 @@ pub struct Index {
 impl Index {
     /// Returns the format too. The tables may be missing, or of an earlier one.
     pub(super) fn connect(path: &Path) -> Result<(Self, i64)> {
-        // It names every file, and may be in a shared directory. SQLite gives its log the same mode.
-        std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
+        private::database(path)?;
         // A mountd that was killed can keep its file locks for as long as the kernel waits for
         // its successor. The supervisor sees to it that only one runs.
         let db = Connection::open_with_flags_and_vfs(path, OpenFlags::default(), "unix-none")?;
@@ -70,10 +73,12 @@ impl Index {
             return Err(Error::NewerFormat { path: path.into(), found, known: FORMAT });
         }
         if found == 0 {
-            db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+            db.execute_batch(FIRST_SETTINGS)?;
         }
+        db.execute_batch("PRAGMA journal_mode = WAL")?;
+        private::database(path)?;
         db.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -4096;
+            "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -4096;
              PRAGMA journal_size_limit = 4194304;",
         )?;
         let (ledger, stored, rev, synced_rev, needs_sync, covers_changes) = Default::default();

@@ -9,6 +9,7 @@ mod rows;
 use std::path::Path;
 
 pub(crate) use self::columns::{decode_version, encode_version};
+pub(crate) use self::db::FIRST_SETTINGS;
 pub use self::db::Index;
 pub(crate) use self::intent::{Intent, StagedStep};
 use crate::error::Result;

@@ -15,7 +15,8 @@ use rustix::io::Result;
 
 pub(crate) use self::pins::{Pin, PinnedFile, Pins};
 use self::segment::{Body, Piece, Segment};
-use crate::staging::{Staged, Staging, unique_name};
+use crate::private;
+use crate::staging::{Staged, Staging};
 use crate::tree::{Handle, Inode};
 use crate::version::{CHUNK, Content, hash};
 
@@ -108,7 +109,7 @@ impl Objects {
         let mut current = self.copies.lock();
         let segment = current.upgrade().filter(|segment| segment.length() < SEGMENT_BYTES);
         let segment = segment.or_else(|| {
-            let file = self.state.create_unnamed(&unique_name()).ok()?;
+            let file = private::unnamed_file(&self.state).ok()?;
             Some(Segment::new(Body::Copies(file), self.copied_bytes.clone()))
         })?;
         *current = Arc::downgrade(&segment);

@@ -7,6 +7,8 @@ use rusqlite::types::FromSql;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Params, Row};
 
 use crate::error::{Error, Result};
+use crate::index::FIRST_SETTINGS;
+use crate::private;
 
 const FORMAT: i64 = 1;
 const PAGE_BYTES: u64 = 4096;
@@ -21,6 +23,7 @@ pub struct Db(Connection);
 impl Db {
     /// Its log is kept to about `log_bytes`.
     pub fn open(path: &Path, log_bytes: u64) -> Result<Self> {
+        private::database(path)?;
         // Without file locks, for the same reason as the index.
         let opened = Connection::open_with_flags_and_vfs(path, OpenFlags::default(), "unix-none");
         let db = Self(opened.map_err(failed)?);
@@ -34,9 +37,13 @@ impl Db {
             );
             return Err(Error::refusal(ErrorKind::Failed, message, None));
         }
+        if found == 0 {
+            db.script(FIRST_SETTINGS)?;
+        }
+        db.script("PRAGMA journal_mode = WAL")?;
+        private::database(path)?;
         db.script(&format!(
-            "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
-             PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -6144;
+            "PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -6144;
              PRAGMA journal_size_limit = {log_bytes}; PRAGMA wal_autocheckpoint = {}",
             log_bytes / PAGE_BYTES
         ))?;

@@ -19,7 +19,6 @@ use std::path::{Path, PathBuf};
 use ipc::snapshots::{Goal, JobChanges, Occasion, Restored, Run, Snapshot, SnapshotList, Span};
 use ipc::workspace::{ErrorKind, Hash};
 use parking_lot::Mutex;
-use rustix::fs::Mode;
 use rustix::io::Errno;
 
 use self::budget::Budget;
@@ -28,6 +27,7 @@ use self::restore::Restoration;
 use self::vault::{Vault, no_snapshot};
 pub use self::versions::Change;
 use crate::error::{Context, Error, Result};
+use crate::private;
 use crate::store::Store;
 use crate::tree::present;
 use crate::version::Version;
@@ -87,10 +87,9 @@ impl Snapshots {
     }
 
     fn with_new<T>(&self, store: &Store, work: impl FnOnce(&mut Vault) -> Result<T>) -> Result<T> {
-        match rustix::fs::mkdirat(&store.files.state, DIRECTORY, Mode::RWXU) {
-            Ok(()) | Err(Errno::EXIST) => Ok(self.with(store, work)?.ok_or(Errno::NOENT)?),
-            Err(errno) => Err(errno).context(|| "cannot take a snapshot"),
-        }
+        private::directory(&store.files.state, DIRECTORY.as_bytes())
+            .context(|| "cannot take a snapshot")?;
+        Ok(self.with(store, work)?.ok_or(Errno::NOENT)?)
     }
 
     pub fn take(&self, store: &Store, name: Option<&str>) -> Result<Snapshot> {

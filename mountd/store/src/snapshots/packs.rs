@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use super::db::Db;
 use crate::error::{Error, Result};
 use crate::hashing::ZEROS;
+use crate::private;
 use crate::tree::{Handle, present};
 use crate::version::{Content, hash};
 
@@ -188,8 +189,7 @@ impl<'a> Appender<'a> {
         }
         let (pack, start) = (tail.pack, tail.length);
         if tail.file.is_none() {
-            let flags = OFlags::WRONLY | OFlags::CREATE;
-            tail.file = Some(self.packs.dir.create(format!("{pack}.pack"), flags, 0o600)?.into());
+            tail.file = Some(private::file(&self.packs.dir, format!("{pack}.pack"))?.into());
         }
         tail.length += size;
         tail.grown.pop_if(|(last, _)| *last == pack);
