@@ -38,6 +38,11 @@ export class Sandbox {
     return succeeded(source, { code, stdout: readFileSync(out, "utf8"), stderr: readFileSync(err, "utf8") });
   }
 
+  /** Waits until every write is in the index, and returns the rev. */
+  async settle(): Promise<number> {
+    return (await (await this.client()).sync.watermarks({ settle: true })).currentRev;
+  }
+
   /** The ms that an operation of fsbench.c reports. */
   async fsbench(...words: (string | number)[]): Promise<number> {
     return Number(await this.run(`fsbench ${words.join(" ")}`));

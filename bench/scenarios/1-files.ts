@@ -5,7 +5,7 @@ import { mkdirSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { sh } from "../../tests/support/process.ts";
 import { Random } from "../../tests/support/random.ts";
-import { startSandbox } from "../sandbox.ts";
+import { type Sandbox, startSandbox } from "../sandbox.ts";
 import { COLUMNS, type Round, type Row, type Scenario, timed } from "../scenario.ts";
 
 const fileRow = (title: string, peer?: number, disk?: number): Row => ({ title, goal: { peer, disk, shim: 1.15 } });
@@ -25,6 +25,15 @@ async function sourceArchive(round: Round, count: number): Promise<string> {
     await sh("tar --sort=name --owner=0 --group=0 -cf source.tar tree; rm -r tree", { cwd: dir });
   });
   return join(dir, "source.tar");
+}
+
+/** The ms of an operation of fsbench, and of the slowest write that another command makes meanwhile. */
+async function besideWriter(sandbox: Sandbox, operation: string): Promise<number[]> {
+  const output = await sandbox.run(
+    `fsbench stall log > "$TMPDIR/stall" & until [ -e log ]; do :; done
+    fsbench ${operation}; rm log; wait $!; cat "$TMPDIR/stall"`,
+  );
+  return output.split("\n").map(Number);
 }
 
 export default [
@@ -116,6 +125,25 @@ export default [
     },
   },
   {
+    name: "readers",
+    columns: ["disk", "fuse", "shim"],
+    rows: {
+      "readers-small": fileRow("4 readers, 2,000 files each, first time"),
+      "readers-large": fileRow("4 readers, 64 MiB each, first time"),
+    },
+    async measure(round) {
+      const fourTimes = (operation: string) => `seq 4 | xargs -P4 -I@ fsbench ${operation}`;
+      const [small, large] = [`small@ ${round.scaled(2000)}`, `large@ ${round.scaled(64)}`];
+      const seed = `${fourTimes(`create ${small}`)}; ${fourTimes(`write-large ${large}`)}; sync -f .`;
+      const sandbox = await startSandbox(round, { seed });
+      if (round.column !== "disk") await sandbox.settle();
+      return {
+        "readers-small": await sandbox.time(fourTimes(`read ${small}`)),
+        "readers-large": await sandbox.time(fourTimes(`read-large ${large}`)),
+      };
+    },
+  },
+  {
     name: "large-delete",
     columns: ["disk", "fuse", "shim"],
     rounds: 3,
@@ -128,12 +156,26 @@ export default [
       const count = round.scaled(2000);
       await sandbox.fsbench("create", "stored", count);
       await sh("sync -f .", { cwd: sandbox.daemon.dir });
-      const output = await sandbox.run(
-        `fsbench stall log > "$TMPDIR/stall" & until [ -e log ]; do :; done
-        fsbench unlink stored ${count}; rm log; wait $!; cat "$TMPDIR/stall"`,
-      );
-      const [unlink, stall] = output.split("\n").map(Number);
+      const [unlink, stall] = await besideWriter(sandbox, `unlink stored ${count}`);
       return { "delete-stored": unlink, "delete-stall": stall };
+    },
+  },
+  {
+    name: "large-truncate",
+    columns: ["disk", "fuse", "shim"],
+    heavy: true,
+    rounds: 3,
+    rows: {
+      truncate: { title: "Truncate a file of 2 GiB" },
+      "truncate-stall": { title: "Another command's slowest write meanwhile" },
+    },
+    async measure(round) {
+      const sandbox = await startSandbox(round);
+      await sandbox.fsbench("write-large", "large", round.scaled(2048));
+      await sh("sync -f .", { cwd: sandbox.daemon.dir });
+      const [truncate, stall] = await besideWriter(sandbox, "time 'truncate -s 0 large'");
+      assert.equal(await sandbox.run("wc -c < large"), "0\n");
+      return { truncate, "truncate-stall": stall };
     },
   },
   {
@@ -168,13 +210,12 @@ export default [
     async measure(round) {
       const sandbox = await startSandbox(round);
       const count = round.scaled(100_000);
-      const settle = async () => (await sandbox.client()).sync.watermarks({ settle: true });
       const figures: Record<string, number> = {};
       figures["wide-create"] = await sandbox.fsbench("create-empty", "wide", count);
       figures["wide-list"] = await sandbox.fsbench("list", "wide", count);
-      if (round.column !== "disk") await settle();
+      if (round.column !== "disk") await sandbox.settle();
       figures["wide-rename"] = await sandbox.fsbench("rename", "wide", "moved");
-      if (round.column !== "disk") figures["wide-settle"] = await timed(settle);
+      if (round.column !== "disk") figures["wide-settle"] = await timed(() => sandbox.settle());
       figures["wide-unlink"] = await sandbox.fsbench("unlink", "moved", count);
       return figures;
     },

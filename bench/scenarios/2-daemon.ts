@@ -19,9 +19,9 @@ const DAEMONS = ["fuse", "shim", "peer"] as const;
 const [PUSH_BATCH, PULL_BATCH] = [2000, 256];
 
 const TRANSFERS = {
-  "push-files": { title: "push 2,000 files", wall: 3, cpu: 4 },
-  "push-large": { title: "push 64 MiB", wall: 1, cpu: 4 },
-  "pull-files": { title: "pull 2,000 files", wall: 1, cpu: 2 },
+  "push-files": { title: "push 2,000 files", wall: 3, cpu: 7 },
+  "push-large": { title: "push 64 MiB", wall: 1, cpu: 3.5 },
+  "pull-files": { title: "pull 2,000 files", wall: 1, cpu: 4 },
   "pull-large": { title: "pull 64 MiB", wall: 1, cpu: 2 },
   output: { title: "64 MiB of output", wall: 1, cpu: 4 },
 };

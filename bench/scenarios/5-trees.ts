@@ -1,9 +1,9 @@
-// Whole trees over HTTP. The disk column does the same work with the plain tool.
+// The Linux tree. The disk column does the same work with the plain tool.
 
 import assert from "node:assert/strict";
 import { quote } from "../../tests/support/process.ts";
 import { linuxTree } from "../linux.ts";
-import { startSandbox } from "../sandbox.ts";
+import { prepareSandbox, startSandbox } from "../sandbox.ts";
 import { median, repeat, type Scenario, timed } from "../scenario.ts";
 import { outside, time } from "./4-http.ts";
 
@@ -12,25 +12,43 @@ const PATTERN = "[A-Z]+_SUSPEND_PREPARE";
 
 export default [
   {
-    name: "search",
+    name: "large-tree",
     columns: COLUMNS,
     heavy: true,
-    rounds: 1,
-    rows: { "search-linux": { title: "Search the Linux tree (disk: ripgrep)", goal: { disk: 1.3 } } },
+    rounds: 3,
+    rows: {
+      "index-first": { title: "Hash and index the Linux tree, first time" },
+      "rg-first": { title: "ripgrep it from a command, first time" },
+      "rg-again": { title: "ripgrep it again" },
+      "search-linux": { title: "Search it over HTTP (disk: ripgrep)", goal: { disk: 1.3, shim: 1.3 } },
+      "index-rename": { title: "Record a rename of it for sync" },
+    },
     async measure(round) {
       const tree = quote(await linuxTree(round));
-      const sandbox = await startSandbox(round, { seed: `cp -r ${tree}/. .; sync -f .` });
+      // The first read of a new file also stores its access time.
+      const seed = `cp -r ${tree} linux; rg -uuu -q '$^x' . || :; sync -f .`;
+      const sandbox = await prepareSandbox(round, { seed });
       const { daemon } = sandbox;
       const rg = `rg -n --hidden --no-require-git ${quote(PATTERN)} .`;
       const expected = Number(await outside(sandbox, `cd ${tree}; ${rg} | wc -l`));
+      const runRipgrep = () => sandbox.time(`test $(${rg} | wc -l) = ${expected}`);
       const search = async () => {
         const answer = await daemon.fetch(`/api/search?limit=10000&pattern=${encodeURIComponent(PATTERN)}`);
         assert.equal(((await answer.json()) as { matches: unknown[] }).matches.length, expected);
       };
-      // The first look at the tree would compete for the cores.
-      if (round.column !== "disk") assert((await daemon.fetch("/__computerd/checkpoint", { method: "POST" })).ok);
-      const once = () => (round.column === "disk" ? sandbox.time(`${rg} | wc -l > /dev/null`) : timed(search));
-      return { "search-linux": median(await repeat(7, once)) };
+      const isDisk = round.column === "disk";
+      const figures: Record<string, number> = {};
+      if (!isDisk) figures["index-first"] = await timed(() => daemon.start().then(() => sandbox.settle()));
+      figures["rg-first"] = await runRipgrep();
+      if (round.wants("rg-again")) figures["rg-again"] = median(await repeat(3, runRipgrep));
+      if (round.wants("search-linux"))
+        figures["search-linux"] = median(await repeat(7, isDisk ? runRipgrep : () => timed(search)));
+      if (isDisk || !round.wants("index-rename")) return figures;
+      const { entries } = await daemon.stats();
+      await sandbox.run("mv linux moved");
+      figures["index-rename"] = await timed(() => sandbox.settle());
+      assert.equal((await daemon.stats()).entries, entries);
+      return figures;
     },
   },
   {
@@ -39,8 +57,8 @@ export default [
     heavy: true,
     rounds: 3,
     rows: {
-      "cp-tree-up": { title: "computerd cp, Linux's arch/ up (disk: tar | tar)", goal: { disk: 2 } },
-      "cp-tree-down": { title: "computerd cp, Linux's arch/ down (disk: tar | tar)", goal: { disk: 2 } },
+      "cp-tree-up": { title: "computerd cp, Linux's arch/ up (disk: tar | tar)", goal: { disk: 2, shim: 2 } },
+      "cp-tree-down": { title: "computerd cp, Linux's arch/ down (disk: tar | tar)", goal: { disk: 2, shim: 2 } },
     },
     async measure(round) {
       const [tree, sandbox] = [quote(await linuxTree(round)), await startSandbox(round)];

@@ -9,7 +9,7 @@ import { Host } from "../../tests/support/host.ts";
 import { quote, sh } from "../../tests/support/process.ts";
 import { provideNode, provideRust } from "../../tests/support/projects.ts";
 import { startSandbox } from "../sandbox.ts";
-import { COLUMNS, type Scenario, timed } from "../scenario.ts";
+import { COLUMNS, median, repeat, type Scenario, timed } from "../scenario.ts";
 
 const NPM_CI = "npm ci --ignore-scripts --no-audit --no-fund";
 
@@ -58,6 +58,25 @@ export default [
       const again = await sandbox.time(build);
       await sandbox.run("grep -q EDITED target/debug/libipc.rlib");
       return { "cargo-build": first, "cargo-rebuild": again };
+    },
+  },
+  {
+    name: "agent",
+    columns: ["fuse", "shim", "peer"],
+    rows: { step: { title: "One step of the real host (edit, push, run, pull), 2,000 files", goal: { peer: 2 } } },
+    async measure(round) {
+      const host = new Host(round, (await startSandbox(round)).daemon);
+      const count = round.scaled(2000);
+      const name = (index: number) => `src/d${Math.floor((index % count) / 20)}/f${index % count}.txt`;
+      for (let i = 0; i < count; i++) await host.write(name(i), randomBytes(1024).toString("hex"));
+      await host.sh("true");
+      const step = async (index: number) => {
+        const [path, text] = [name(index * 37), randomBytes(1024).toString("hex")];
+        await host.write(path, text);
+        await host.sh(`tr a-f A-F < ${path} > result.txt`);
+        assert.equal(await host.read("result.txt"), text.toUpperCase());
+      };
+      return { step: median(await repeat(101, (index) => timed(() => step(index)))) };
     },
   },
   {

@@ -15,13 +15,9 @@ import { median, repeat, type Scenario, timed } from "../scenario.ts";
 const thousands = (first: number, last: number) =>
   `for i in $(seq ${first} ${last}); do fsbench create-empty d$i 1000; done`;
 
-async function settle(sandbox: Sandbox): Promise<number> {
-  return (await (await sandbox.client()).sync.watermarks({ settle: true })).currentRev;
-}
-
 async function fetchOneChange(sandbox: Sandbox): Promise<number> {
   const remote = await attach(sandbox.daemon);
-  remote.cursor = { rev: await settle(sandbox), path: null };
+  remote.cursor = { rev: await sandbox.settle(), path: null };
   const times = await repeat(41, async () => {
     const text = crypto.randomUUID();
     await sandbox.run(`printf ${text} > d1/f1`);
@@ -58,7 +54,7 @@ export default [
       await sandbox.run(thousands(2, round.scaled(500)));
       figures["fetch-many"] = await fetchOneChange(sandbox);
       figures["health-many"] = await restartToHealthy(sandbox);
-      figures["rescan-many"] = await timed(() => settle(sandbox));
+      figures["rescan-many"] = await timed(() => sandbox.settle());
       assert((await sandbox.daemon.stats()).entries >= round.scaled(500) * 1000);
       figures["memory-many"] = sandbox.memory();
       return figures;
@@ -111,12 +107,12 @@ export default [
     async measure(round) {
       const sandbox = await startSandbox(round);
       await sandbox.run(thousands(1, round.scaled(100)));
-      await settle(sandbox);
+      await sandbox.settle();
       const stall = sandbox.fsbench("stall", "log");
       await until("the writer", () => sandbox.daemon.sh("ls log"));
       for (let kill = 0; kill < 5; kill++) {
         await sandbox.daemon.killWorker("mountd");
-        await settle(sandbox);
+        await sandbox.settle();
         // Kills in quick succession would measure the back-off.
         await sleep(2000);
       }
