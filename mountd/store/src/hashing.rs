@@ -1,5 +1,6 @@
 //! Cutting files into chunks and hashing them.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,6 +18,8 @@ use crate::version::{CHUNK, Content, hash};
 pub static ZEROS: LazyLock<Hash> = LazyLock::new(|| hash(&vec![0; CHUNK_BYTES]));
 pub static HASHED_BYTES: AtomicU64 = AtomicU64::new(0);
 
+thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+
 /// Reads and hashes a file up to the size in `stat`, and shows `seen` each chunk that it read.
 /// With `earlier`, chunks that have not been written since are not read again.
 pub fn read_content(
@@ -27,7 +30,7 @@ pub fn read_content(
 ) -> Result<Content> {
     let mut content = Content { size: stat.size, hashes: Vec::new() };
     let is_sparse = stat.blocks * 512 + CHUNK <= stat.size;
-    let mut buffer = Vec::new();
+    let mut room = BUFFER.take();
     let mut seen_a_hole = false;
     for position in 0..stat.size.div_ceil(CHUNK) as usize {
         let span = content.span(position);
@@ -44,12 +47,13 @@ pub fn read_content(
             content.hashes.push(*ZEROS);
             continue;
         }
-        buffer.resize(length, 0);
+        room.resize(room.len().max(length), 0);
+        let buffer = &mut room[..length];
         let read = if is_hole {
             buffer.fill(0);
             length
         } else {
-            file.read_at(&mut buffer, span.start)?
+            file.read_at(buffer, span.start)?
         };
         if read > 0 {
             HASHED_BYTES.fetch_add(read as u64, Ordering::Relaxed);
@@ -63,6 +67,7 @@ pub fn read_content(
             break;
         }
     }
+    BUFFER.set(room);
     Ok(content)
 }
 

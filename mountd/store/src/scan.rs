@@ -1,6 +1,7 @@
 //! Brings the index up to date with the tree, looking only where something may have changed.
 
 use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{Access, FileType, OFlags, Timespec};
@@ -9,7 +10,8 @@ use rustix::io::Errno;
 use crate::error::{Context, Result};
 use crate::hashing::read_content;
 use crate::left_out::Why;
-use crate::marks::{self, Mark, Marks};
+use crate::marks::{self, Mark, Marks, Written};
+use crate::parallel::Pipeline;
 use crate::path::{self, MAX_PATH_BYTES};
 use crate::staging::HIDDEN_NAME;
 use crate::stamp::Stamp;
@@ -20,6 +22,9 @@ use crate::version::{Content, MAX_FILE_BYTES, Version};
 
 /// A long comparison commits as it goes, so that a crash does not waste all of it.
 const PATHS_PER_COMMIT: u64 = 20_000;
+/// For less, starting threads costs more than it saves. Opening a file counts as reading 8 KiB.
+const MIN_SHARED_BYTES: u64 = 1 << 20;
+const OPENING_BYTES: u64 = 8 << 10;
 
 /// Records every write that finished before this call.
 pub fn settle(txn: &mut Txn) -> Result<()> {
@@ -53,8 +58,9 @@ fn scan(txn: &mut Txn, may_read: bool) -> Result<()> {
         marked.extend(entries(txn.index.files_with_other_links()?));
     }
     if !marked.is_empty() {
-        let (gone, walked, linked) = Default::default();
-        Scan { txn, may_read, started, gone, walked, linked }.run(marked)?;
+        let (readers, (gone, walked, linked, read_bytes)) =
+            (Pipeline::new(Reading::run), Default::default());
+        Scan { txn, may_read, started, gone, walked, linked, readers, read_bytes }.run(marked)?;
         txn.index.commit_so_far()?;
     }
     if may_read {
@@ -86,7 +92,42 @@ fn entries(paths: Vec<String>) -> impl Iterator<Item = Marked> {
 enum Found {
     Version(Version),
     Unread,
+    /// With what is known of its bytes.
+    ToRead(Option<(Content, Written)>),
     LeftOut(Why),
+}
+
+/// A path that is being looked at.
+struct Visit {
+    path: Vec<u8>,
+    row: Option<Row>,
+}
+
+/// A file that any thread may read.
+struct Reading {
+    dir: Arc<Handle>,
+    visit: Visit,
+    inode: Inode,
+    earlier: Option<(Content, Written)>,
+}
+
+type Outcome = Result<(Found, Stat)>;
+
+impl Reading {
+    /// It may find another file there.
+    fn run(self) -> (Visit, Outcome) {
+        let name = self.visit.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+        let read = || {
+            let (file, opened) = self.dir.open_file(name)?;
+            let earlier = self.earlier.as_ref().filter(|_| opened.inode == self.inode);
+            let earlier = earlier.map(|(content, written)| (content, written));
+            let stat = Stat { size: opened.size.min(MAX_FILE_BYTES), ..opened };
+            let content = read_content(&file, &stat, earlier, |_, _, _| Ok(()))?;
+            Ok((Found::Version(Version::File { mode: stat.mode, content }), stat))
+        };
+        let outcome = read();
+        (self.visit, outcome)
+    }
 }
 
 struct Scan<'a> {
@@ -98,6 +139,8 @@ struct Scan<'a> {
     walked: HashSet<String>,
     /// Files with several names that have changed, and their bytes if those have been read.
     linked: FxHashMap<Inode, Option<Content>>,
+    readers: Pipeline<Reading, (Visit, Outcome)>,
+    read_bytes: u64,
 }
 
 impl Scan<'_> {
@@ -149,7 +192,7 @@ impl Scan<'_> {
         // A directory sorts before what it holds.
         paths.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(b.1.cmp(&a.1)));
         paths.dedup_by(|a, b| a.0 == b.0);
-        let mut last_dir: Option<(String, Option<Handle>)> = None;
+        let mut last_dir: Option<(String, Option<Arc<Handle>>)> = None;
         for (path, subtree) in paths {
             let cut = path.iter().rposition(|&byte| byte == b'/');
             let (dir, name) =
@@ -165,7 +208,7 @@ impl Scan<'_> {
                 continue;
             }
             if last_dir.as_ref().is_none_or(|(last, _)| last != dir) {
-                last_dir = Some((dir.to_owned(), self.open_synced_dir(dir)?));
+                last_dir = Some((dir.to_owned(), self.open_synced_dir(dir)?.map(Arc::new)));
             }
             // A directory that has gone, or is new, has a mark of its own.
             let Some((_, Some(handle))) = &last_dir else { continue };
@@ -174,7 +217,8 @@ impl Scan<'_> {
                 self.walk(subtree)?;
             }
         }
-        Ok(())
+        let read = self.readers.finish();
+        self.record_read(read)
     }
 
     fn open_synced_dir(&mut self, path: &str) -> Result<Option<Handle>> {
@@ -204,7 +248,7 @@ impl Scan<'_> {
         while let Some(path) = pending.pop() {
             let listed = self.txn.files.tree.open_dir(&path).and_then(|dir| {
                 self.txn.backend.watch_dir(&dir, dir.stat()?.inode, &path);
-                Ok((dir.list()?, dir))
+                Ok((dir.list()?, Arc::new(dir)))
             });
             let Some((mut names, dir)) = self.reached(&path, listed)? else { continue };
             names.sort_unstable();
@@ -231,7 +275,7 @@ impl Scan<'_> {
     /// Brings one row up to date. Returns the path if it is a directory that has to be walked.
     fn visit(
         &mut self,
-        dir: &Handle,
+        dir: &Arc<Handle>,
         dir_path: &str,
         name: &[u8],
         row: Option<Row>,
@@ -248,12 +292,45 @@ impl Scan<'_> {
             self.txn.index.covers_changes = true;
         }
         self.txn.left_out.forget(&path);
-        let why = match self.read(dir, name, &path, row.as_ref()) {
+        let (outcome, visit) = (self.look(dir, name, &path, row.as_ref()), Visit { path, row });
+        let Ok((Found::ToRead(earlier), stat)) = outcome else {
+            return self.conclude(visit, outcome, subtree);
+        };
+        self.read_bytes += OPENING_BYTES + stat.size;
+        if self.read_bytes >= MIN_SHARED_BYTES {
+            self.readers.share();
+        }
+        let reading = Reading { dir: dir.clone(), visit, inode: stat.inode, earlier };
+        // Its other names will need the result.
+        let read = if stat.links > 1 { vec![reading.run()] } else { self.readers.add(reading) };
+        self.record_read(read).map(|()| None)
+    }
+
+    fn record_read(&mut self, read: Vec<(Visit, Outcome)>) -> Result<()> {
+        read.into_iter().try_for_each(|(visit, outcome)| {
+            if let Ok((Found::Version(version), stat @ Stat { links: 2.., .. })) = &outcome {
+                self.linked.insert(stat.inode, version.content().cloned());
+            }
+            self.conclude(visit, outcome, false).map(drop)
+        })
+    }
+
+    fn conclude(
+        &mut self,
+        visit: Visit,
+        outcome: Outcome,
+        subtree: bool,
+    ) -> Result<Option<String>> {
+        let Visit { path, row } = visit;
+        let text = String::from_utf8_lossy(&path);
+        let why = match outcome {
             Ok((Found::Version(version), stat)) => {
                 let must_walk = self.record(&text, row, version, &stat)? || subtree;
                 return Ok((stat.is_dir() && must_walk).then(|| text.into_owned()));
             }
-            Ok((Found::Unread, stat)) => return self.note_unread(&text, row, &stat).map(|()| None),
+            Ok((Found::Unread | Found::ToRead(_), stat)) => {
+                return self.note_unread(&text, row, &stat).map(|()| None);
+            }
             Ok((Found::LeftOut(why), _)) => Some(why),
             Err(error) => match error.errno() {
                 // INVAL: a symlink became something else while it was being read.
@@ -329,14 +406,8 @@ impl Scan<'_> {
         Ok(())
     }
 
-    fn read(
-        &mut self,
-        dir: &Handle,
-        name: &[u8],
-        path: &[u8],
-        row: Option<&Row>,
-    ) -> Result<(Found, Stat)> {
-        let mut stat = dir.find_child(name)?.ok_or(Errno::NOENT)?;
+    fn look(&mut self, dir: &Handle, name: &[u8], path: &[u8], row: Option<&Row>) -> Outcome {
+        let stat = dir.find_child(name)?.ok_or(Errno::NOENT)?;
         let Ok(path) = str::from_utf8(path) else {
             return Ok((Found::LeftOut(Why::NotUtf8), stat));
         };
@@ -357,26 +428,20 @@ impl Scan<'_> {
             FileType::RegularFile if stat.size > MAX_FILE_BYTES => Found::LeftOut(Why::TooLarge),
             FileType::RegularFile => {
                 self.txn.backend.watch_file(dir, path::split(path).1, stat.inode);
-                match self.content(dir, path, row, &mut stat)? {
-                    Some(content) => Found::Version(Version::File { mode: stat.mode, content }),
-                    None => Found::Unread,
-                }
+                self.look_at_file(path, row, &stat)?
             }
             _ => Found::LeftOut(Why::Special),
         };
         Ok((found, stat))
     }
 
-    /// `None` if it would have to be read, and may not be. Reading may find another file there.
-    fn content(
-        &mut self,
-        dir: &Handle,
-        path: &str,
-        row: Option<&Row>,
-        stat: &mut Stat,
-    ) -> Result<Option<Content>> {
+    fn look_at_file(&mut self, path: &str, row: Option<&Row>, stat: &Stat) -> Result<Found> {
+        let found = |content: Option<Content>| {
+            let file = |content| Found::Version(Version::File { mode: stat.mode, content });
+            Ok(content.map_or(Found::Unread, file))
+        };
         if let Some(content) = self.linked.get(&stat.inode) {
-            return Ok(content.clone());
+            return found(content.clone());
         }
         let other_name;
         let row = match row.filter(|row| row.stamp.is_some_and(|it| it.inode == stat.inode)) {
@@ -389,22 +454,16 @@ impl Scan<'_> {
         let earlier = row.and_then(|row| self.txn.reusable(path, row, stat));
         let content = match earlier {
             Some((content, written)) if written.is_empty() && content.size == stat.size => {
-                return Ok(Some(content.clone()));
+                return found(Some(content.clone()));
             }
             _ if stat.size == 0 => Some(Content::default()),
             _ if !self.may_read => None,
-            _ => {
-                let (file, opened) = dir.open_file(path::split(path).1)?;
-                let earlier = earlier.as_ref().filter(|_| opened.inode == stat.inode);
-                *stat = Stat { size: opened.size.min(MAX_FILE_BYTES), ..opened };
-                let earlier = earlier.map(|(content, written)| (*content, written));
-                Some(read_content(&file, stat, earlier, |_, _, _| Ok(()))?)
-            }
+            _ => return Ok(Found::ToRead(earlier.map(|(content, it)| (content.clone(), it)))),
         };
         if stat.links > 1 {
             self.linked.insert(stat.inode, content.clone());
         }
-        Ok(content)
+        found(content)
     }
 }
 

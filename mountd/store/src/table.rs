@@ -125,6 +125,17 @@ pub trait Table {
 
     /// Stores what `path` holds now, where `old` is its row. Only another version takes a rev.
     fn record(&mut self, path: &str, old: Option<Row>, new: Update) -> Result<Row> {
+        if old.as_ref().is_some_and(|row| row.version.is_dir()) && !new.version.is_dir() {
+            // First, or a host would delete through the symlink that replaces the directory.
+            for below in self.live_below(path)?.iter().rev() {
+                self.record_alone(below, self.get(below)?, Update::deleted(new.origin))?;
+            }
+        }
+        self.record_alone(path, old, new)
+    }
+
+    /// Like [`Self::record`], when nothing below `path` has to go.
+    fn record_alone(&mut self, path: &str, old: Option<Row>, new: Update) -> Result<Row> {
         let Update { version, origin, mtime_ms, stamp, rev } = new;
         let Some(mut row) = old else {
             let (path, rev) = (path.to_owned(), rev.unwrap_or_else(|| self.next_rev()));
@@ -142,13 +153,6 @@ pub trait Table {
                 self.save(&mut row)?;
             }
             return Ok(row);
-        }
-        if row.version.is_dir() && !version.is_dir() {
-            // First, or a host would delete through the symlink that replaces the directory.
-            for below in self.live_below(path)?.iter().rev() {
-                let old = self.get(below)?;
-                self.record(below, old, Update::deleted(origin))?;
-            }
         }
         let rev = rev.filter(|rev| *rev > row.rev).unwrap_or_else(|| self.next_rev());
         match origin {

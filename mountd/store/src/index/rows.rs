@@ -55,13 +55,26 @@ impl Table for Index {
             row.stamp.map_or((0, 0, 0, false), |it| {
                 (it.inode.0 as i64, it.mtime_ns, it.ctime_ns.unwrap_or(0), it.has_other_links)
             });
-        let replace = "REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        // With `OR FAIL`, SQLite keeps no journal for the statement. Its caller rolls back anyway.
+        let statement = match row.id {
+            None => {
+                "INSERT OR FAIL INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            }
+            Some(_) => {
+                "UPDATE OR FAIL entries SET rev = ?4, origin = ?5, kind = ?6, mode = ?7, size = ?8, \
+                mtime_ms = ?9, data = ?10, inode = ?11, mtime_ns = ?12, ctime_ns = ?13, \
+                has_other_links = ?14, history = ?15 WHERE id = ?1"
+            }
+        };
         #[rustfmt::skip]
-        self.db.prepare_cached(replace)?.execute(params![
+        let changed = self.db.prepare_cached(statement)?.execute(params![
             row.id.map(|id| id.0), dir, name, signed(row.rev), row.origin as u8, kind, mode, size,
             row.mtime_ms, data, inode, mtime_ns, ctime_ns, has_other_links, encode_past(&row.past),
         ])?;
-        row.id = Some(RowId(self.db.last_insert_rowid()));
+        if changed != 1 {
+            return Err(rusqlite::Error::StatementChangedRows(changed).into());
+        }
+        row.id.get_or_insert(RowId(self.db.last_insert_rowid()));
         self.new_deletes += u64::from(row.version.is_deleted());
         self.account(row, old, Some(&row.version))
     }

@@ -13,10 +13,10 @@ use crate::error::{Context, Result};
 use crate::files::Files;
 use crate::hashing::read_content;
 use crate::marks::Mark;
+use crate::parallel::on_all_cores;
 use crate::version::{CHUNK, Version, hash};
 
 const UNSTORED: &str = "INDEXED BY unstored_versions WHERE stage < 2 AND until = 1 << 62";
-const MAX_THREADS: usize = 4;
 /// For less, starting threads costs more than it saves.
 const MIN_SHARED_TASKS: usize = 32;
 const CHUNKS_PER_TASK: usize = 8;
@@ -82,16 +82,7 @@ fn copy_all(files: &Files, appender: &Appender, tasks: &[Task]) -> Result<Vec<(H
     if tasks.len() < MIN_SHARED_TASKS {
         return work();
     }
-    let threads = rustix::thread::sched_getaffinity(None)?.count() as usize;
-    std::thread::scope(|scope| {
-        let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
-        let helpers: Vec<_> = (1..threads.min(MAX_THREADS)).filter_map(spawn).collect();
-        let mut copied = work()?;
-        for helper in helpers {
-            copied.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-        }
-        Ok(copied)
-    })
+    on_all_cores(work).into_iter().collect::<Result<Vec<_>>>().map(|copied| copied.concat())
 }
 
 /// Captures a file as it is now: waiting for a quiet moment could take for ever.
