@@ -3,9 +3,8 @@
 //! Threads take files in the walk's order and finish each, so what they have searched is always
 //! the start of that order, and a capped result is the same every time.
 
-use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::io::{self, Read};
+use std::sync::Arc;
 
 use grep_matcher::Matcher;
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
@@ -14,7 +13,7 @@ use grep_searcher::{
 };
 use ipc::workspace::{Found, Match, Search};
 use parking_lot::Mutex;
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{FileType, OFlags, SeekFrom};
 use rustix::io::Errno;
 use store::tree::present;
 use store::{Result, Store, path};
@@ -31,11 +30,10 @@ const MAX_RESULT_BYTES: usize = 8 << 20;
 /// Of a compiled pattern, of its cache, and of a line with its context while it is searched.
 const MAX_WORKING_BYTES: usize = 16 << 20;
 
-/// Each search has its call's thread, and all of them share these.
-static SPARE_THREADS: LazyLock<AtomicUsize> = LazyLock::new(|| {
-    let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count());
-    AtomicUsize::new((cores as usize).clamp(1, 12) - 1)
-});
+/// A thread takes this many nodes at a time, so that it seldom waits for another's turn at the walk.
+const NODES_PER_TURN: usize = 32;
+/// The searcher looks for signs of a binary file in this much of a slice.
+const SMALL_FILE_BYTES: usize = 64 << 10;
 
 type Nodes<'a> = Box<dyn Iterator<Item = Result<Option<Node>>> + Send + 'a>;
 
@@ -80,17 +78,8 @@ pub fn search(store: &Store, top: &str, call: &Search, mut caller: Caller) -> Re
     };
     let (found, amount, skipped) = Default::default();
     let progress = Mutex::new(Progress { nodes: nodes.enumerate(), found, amount, skipped });
-    let helpers = SPARE_THREADS.swap(0, Relaxed);
-    std::thread::scope(|scope| {
-        // A matcher of its own, since threads would queue for a shared one's cache.
-        let work = || work(&progress, matcher.clone(), call, caller);
-        for _ in 0..helpers {
-            // The others do the share of one that cannot start.
-            let _ = std::thread::Builder::new().name("search".into()).spawn_scoped(scope, work);
-        }
-        work();
-    });
-    SPARE_THREADS.fetch_add(helpers, Relaxed);
+    // A matcher of its own, since threads would queue for a shared one's cache.
+    store::on_all_cores(|| work(&progress, matcher.clone(), call, caller));
     caller.check()?;
 
     let Progress { mut found, skipped, amount: all, .. } = progress.into_inner();
@@ -124,37 +113,58 @@ fn work(progress: &Mutex<Progress>, matcher: RegexMatcher, call: &Search, mut ca
         .before_context(call.context as usize)
         .after_context(call.context as usize)
         .build();
+    let (mut head, mut nodes) = (vec![0; SMALL_FILE_BYTES], Vec::new());
     while caller.check().is_ok() {
         let mut shared = progress.lock();
-        let is_enough = shared.amount.is_past(call.limit);
-        let Some((place, node)) = shared.nodes.next().filter(|_| !is_enough) else { return };
-        shared.skipped += u64::from(node.is_err());
+        // Of what comes before the next of these nodes.
+        let mut earlier = shared.amount;
+        nodes.extend(shared.nodes.by_ref().take(NODES_PER_TURN));
         drop(shared);
-        let Some(node) = node.ok().flatten().filter(|it| it.kind == FileType::RegularFile) else {
-            continue;
-        };
-        let (matches, before, amount) = Default::default();
-        let mut sink = Collector {
-            matcher: &matcher,
-            path: &node.path,
-            limit: call.limit,
-            matches,
-            before,
-            amount,
-        };
-        // NONBLOCK, because a FIFO may have taken the file's place.
-        let searched = match present(node.dir.open(node.name(), OFlags::RDONLY | OFlags::NONBLOCK))
-        {
-            Ok(Some(file)) => {
-                searcher.search_reader(&matcher, Reading(&file, Some(&mut caller)), &mut sink)
+        if nodes.is_empty() {
+            return;
+        }
+        for (place, node) in nodes.drain(..) {
+            if earlier.is_past(call.limit) {
+                return;
             }
-            other => other.map(drop).map_err(io::Error::from),
-        };
-        if searched.is_err() || !sink.matches.is_empty() {
-            let mut shared = progress.lock();
-            shared.skipped += u64::from(searched.is_err());
-            sink.matches.iter().for_each(|found| shared.amount.add(found));
-            shared.found.push((place, sink.matches));
+            let (matches, before, amount) = Default::default();
+            let (matcher, limit) = (&matcher, call.limit);
+            let mut sink = Collector { matcher, path: &[], limit, matches, before, amount };
+            let is_searched = match &node {
+                Ok(Some(node)) if node.kind == FileType::RegularFile => {
+                    sink.path = &node.path;
+                    search_file(&mut searcher, node, &mut head, &mut caller, &mut sink).is_ok()
+                }
+                other => other.is_ok(),
+            };
+            if !is_searched || !sink.matches.is_empty() {
+                let mut shared = progress.lock();
+                shared.skipped += u64::from(!is_searched);
+                for found in &sink.matches {
+                    shared.amount.add(found);
+                    earlier.add(found);
+                }
+                shared.found.push((place, sink.matches));
+            }
+        }
+    }
+}
+
+fn search_file(
+    searcher: &mut Searcher,
+    node: &Node,
+    head: &mut [u8],
+    caller: &mut Caller,
+    sink: &mut Collector,
+) -> io::Result<()> {
+    // NONBLOCK, because a FIFO may have taken the file's place.
+    let opened = present(node.dir.open(node.name(), OFlags::RDONLY | OFlags::NONBLOCK))?;
+    let Some(file) = opened else { return Ok(()) };
+    match file.read_at(head, 0)? {
+        length if length < head.len() => searcher.search_slice(sink.matcher, &head[..length], sink),
+        length => {
+            rustix::fs::seek(&file, SeekFrom::Start(length as u64))?;
+            searcher.search_reader(sink.matcher, head.chain(Reading(&file, Some(caller))), sink)
         }
     }
 }
