@@ -1,10 +1,12 @@
 // Commands do not notice the death of mountd.
 
 import assert from "node:assert/strict";
+import { readdirSync, readFileSync } from "node:fs";
+import { availableParallelism, release } from "node:os";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Host } from "./support/host.ts";
-import { needs, startDaemon } from "./support/index.ts";
+import { needs, startDaemon, until } from "./support/index.ts";
 import { Random } from "./support/random.ts";
 import { DELETED, DIR, startWithRemote } from "./support/remote.ts";
 import { exactlyOnce } from "./support/workload.js";
@@ -99,12 +101,40 @@ print(len(seen), len(set(seen)), os.system("flock -n f true") != 0)`,
   });
 });
 
+/** Reads a file past the mount's cache, and looks up new names, until its input ends. */
+const reader = (name) =>
+  python(`
+import os, select, sys
+content = os.urandom(50000); fd = os.open("${name}", os.O_RDWR | os.O_CREAT); os.write(fd, content); print("working")
+while not select.select([sys.stdin], [], [], 0)[0]:
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    assert os.pread(fd, 99999, 0) == content and not os.path.exists(os.urandom(2).hex())`);
+
+const startAll = async (daemon, sources) => {
+  const started = await Promise.all(sources.map((source) => background(daemon, source)));
+  for (const { waitFor } of started) await waitFor("working");
+  return started;
+};
+
 describe("operations in flight", needs("fuse"), () => {
+  test("several readers are served by several threads", async (t) => {
+    const isOld = release().localeCompare("6.9", "en", { numeric: true }) < 0;
+    if (availableParallelism() < 2 || isOld) return t.skip("that needs two cores and Linux 6.9");
+    const daemon = await startDaemon(t, { backend: "fuse" });
+    const readers = await startAll(daemon, ["a", "b", "c", "d"].map(reader));
+    const tasks = `/proc/${await daemon.workerPid("mountd")}/task`;
+    const answered = (id) => {
+      const [name, io] = ["comm", "io"].map((file) => readFileSync(`${tasks}/${id}/${file}`, "utf8"));
+      return name.startsWith("fuser-") ? Number(/^syscw: (\d+)/m.exec(io)[1]) : 0;
+    };
+    await until("two busy threads", () => readdirSync(tasks).filter((id) => answered(id) > 1000).length > 1);
+    for (const { finish } of readers) await finish();
+  });
+
   for (const unprivileged of [false, true]) {
     test(`each takes effect exactly once, ${unprivileged ? "without" : "as"} root`, needs("root"), async (t) => {
       const daemon = await startDaemon(t, { backend: "fuse", unprivileged });
-      const workers = await Promise.all(["one", "two"].map((dir) => background(daemon, exactlyOnce(dir))));
-      for (const { waitFor } of workers) await waitFor("working");
+      const workers = await startAll(daemon, [exactlyOnce("one"), exactlyOnce("two"), reader("a"), reader("b")]);
       const random = new Random(1);
       for (let kill = 0; kill < 50; kill++) {
         await daemon.killWorker("mountd");

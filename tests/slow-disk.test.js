@@ -53,11 +53,11 @@ describe("a mountd whose serving thread is stuck is replaced", needs("root", "fu
     test(where, async (t) => {
       const daemon = await startDaemon(t, { backend: "fuse", env });
       const mountd = await daemon.workerPid("mountd");
-      const thread = readdirSync(`/proc/${mountd}/task`).findLast((id) => /^fuse/.test(procFile(+id, "comm")));
-      const tracer = await trace(t, +thread, `-einject=${call}:delay_enter=600s`);
+      const threads = readdirSync(`/proc/${mountd}/task`).filter((id) => /^fuser-/.test(procFile(+id, "comm")));
+      const tracers = await Promise.all(threads.map((id) => trace(t, +id, `-einject=${call}:delay_enter=600s`)));
       const made = daemon.sh("mkdir a b; ls");
       await daemon.waitForLog(/mountd.* heartbeats/);
-      await tracer.end();
+      for (const tracer of tracers) await tracer.end();
       assert.equal(await made, "a\nb\n");
       await until("a new mountd", async () => (await daemon.workerPid("mountd")) !== mountd);
     });

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { needs, sha256 } from "./support/index.ts";
+import { needs, procFile, sha256 } from "./support/index.ts";
 import { attach, hashesIn, startWithRemote } from "./support/remote.ts";
 import { MIB, peakMemory, total } from "./support/usage.ts";
 import { hex, readPack, START } from "./support/wire.ts";
@@ -23,6 +23,16 @@ eachBackend((backend) => {
     await daemon.sh(`${OVERWRITE} overwritten; : > truncated; rm removed; echo x > new; mv new replaced`);
     await remote.push(remote.file("pushed-over", "host"));
     assert.equal(await remote.download(entries), 10);
+  });
+
+  test("a large pushed file is written once", async (t) => {
+    const { daemon, remote } = await start(t);
+    const mountd = await daemon.workerPid("mountd");
+    const written = () => Number(/^wchar: (\d+)/m.exec(procFile(mountd, "io"))[1]);
+    const [before, files] = [written(), [randomBytes(9 * MIB + 5), randomBytes(8 * MIB)]];
+    await remote.push(remote.file("a", files[0]), remote.file("b", files[1]));
+    assert(written() - before < 20 * MIB, `${written() - before} bytes were written`);
+    assert.deepEqual((await daemon.sh("sha256sum a b")).match(/\w{64}/g), files.map(sha256).map(hex));
   });
 
   test("a promised chunk outlasts its file's changes", async (t) => {

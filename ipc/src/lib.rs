@@ -1,6 +1,7 @@
 //! What computerd's processes share: messages, links and confinement.
 
 pub mod allocator;
+pub mod batch;
 pub mod beneath;
 pub mod burst;
 pub mod call;

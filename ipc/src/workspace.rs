@@ -215,11 +215,13 @@ pub struct Watermarks {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Upload {
-    /// mountd checks the bytes against the hash.
-    Object(Object),
+    /// mountd checks the bytes against the hashes.
+    Objects(Vec<Object>),
     Entries(Vec<Entry>),
     /// Keep the objects for a coming push.
     End,
+    /// Like `End`, but the session's next call has the objects that follow.
+    Pause,
     /// Apply the entries. Rev 0 marks an outside writer.
     Commit(Cursor),
 }
@@ -262,7 +264,7 @@ pub struct Window {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Download {
-    Object(Object),
+    Objects(Vec<Object>),
     Entries(Vec<Entry>),
     End,
 }

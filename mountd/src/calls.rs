@@ -1,6 +1,5 @@
 //! Answers rpcd's calls, each on a thread of its own. No other module touches their channels.
 
-use std::collections::HashSet;
 use std::io::{self, BufWriter, Write as _};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -12,14 +11,17 @@ use ipc::snapshots::{Piece, RunRequest};
 use ipc::workspace::{self as wire, Download, ErrorKind, Opened, Request, Watch};
 use ipc::{Channel, Fd};
 use rustix::event::{PollFd, PollFlags};
+use store::objects::Reason;
 use store::snapshots::Snapshots;
 use store::tree::{descriptor_share, time_from_ms};
 use store::{Error, Result, Rev, Store};
 
 use crate::files::{self, Caller, Last, Paths};
+use crate::pool;
 use crate::snapshots::{self, Diff, write_json};
 use crate::sync::fetch::Fetching;
 use crate::sync::{Endpoint, push};
+use crate::vital::give_up;
 
 const MAX_CALLS: usize = 2048;
 const DESCRIPTORS_PER_CALL: usize = 4;
@@ -28,45 +30,48 @@ const GATHER_MS: i64 = 50;
 const PIECE_BYTES: usize = 128 << 10;
 const KEEPER_PATIENCE: Duration = Duration::from_secs(10);
 
+/// Returns once it has begun.
 pub fn serve(
-    endpoint: &Arc<Endpoint>,
-    paths: &Arc<Paths>,
-    kept: &Arc<Snapshots>,
-    calls: &Acceptor,
+    endpoint: Arc<Endpoint>,
+    paths: Paths,
+    kept: Arc<Snapshots>,
+    calls: Acceptor,
 ) -> io::Result<()> {
     let (running, limit) = (Arc::new(()), MAX_CALLS.min(descriptor_share() / DESCRIPTORS_PER_CALL));
-    let mut rpcd = None;
-    loop {
-        let mut call = match calls.accept() {
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => continue,
-            other => other?,
-        };
-        let came = Instant::now();
+    let (files, mut rpcd) = (endpoint.store.files.clone(), None);
+    let accept = move || {
+        let (call, came) =
+            (accept(&calls).unwrap_or_else(|it| give_up("call", &it)), Instant::now());
         let caller = rustix::net::sockopt::socket_peercred(&call).ok().map(|caller| caller.pid);
         if std::mem::replace(&mut rpcd, caller).is_some_and(|earlier| Some(earlier) != caller) {
             // An rpcd that dies takes its sessions with it, and cannot say so.
-            endpoint.store.files.objects.release_all();
+            files.objects.release_all();
         }
-        if Arc::strong_count(&running) > limit {
-            let message = format!("{limit} workspace calls are in progress, which is the limit");
-            let _ = refuse(&call, &wire::Error { kind: ErrorKind::Busy, message, path: None });
-            continue;
+        (call, came, (Arc::strong_count(&running) <= limit).then(|| running.clone()))
+    };
+    let calls = std::iter::repeat_with(accept);
+    pool::start("call", usize::MAX, calls, move |(mut call, came, place), is_relieved| {
+        let busy = |message| Err(wire::Error { kind: ErrorKind::Busy, message, path: None });
+        let answered = match place {
+            None => busy(format!("{limit} workspace calls are in progress, which is the limit")),
+            Some(_) if !is_relieved => busy("no thread can be started for the call".into()),
+            Some(_) => answer(&endpoint, &paths, &kept, &mut call, came).map_err(to_wire),
+        };
+        // Refusing fails when the error is that the caller has gone.
+        if let Err(error) = answered
+            && refuse(&call, &error).is_ok()
+            && matches!(error.kind, ErrorKind::Failed | ErrorKind::NoSpace)
+        {
+            tracing::warn!("{error}");
         }
-        let (endpoint, paths, running) = (endpoint.clone(), paths.clone(), running.clone());
-        let kept = kept.clone();
-        let spawned = std::thread::Builder::new().name("call".into()).spawn(move || {
-            if let Err(error) = answer(&endpoint, &paths, &kept, &mut call, came).map_err(to_wire) {
-                // This fails when the error is that the caller has gone.
-                if refuse(&call, &error).is_ok()
-                    && matches!(error.kind, ErrorKind::Failed | ErrorKind::NoSpace)
-                {
-                    tracing::warn!("{error}");
-                }
-            }
-            drop((call, running));
-        });
-        if let Err(error) = spawned {
-            tracing::error!("cannot start a thread for a call: {error}");
+    })
+}
+
+fn accept(calls: &Acceptor) -> io::Result<Channel> {
+    loop {
+        match calls.accept() {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {}
+            other => return other,
         }
     }
 }
@@ -101,14 +106,13 @@ fn answer(
         }
         Request::FetchObjects(call) => {
             let items = Responder::to(call, channel).reply(&())?;
-            let send = |object| Ok(items.send(&Download::Object(object))?);
+            let send = |objects| Ok(items.send(&Download::Objects(objects))?);
             endpoint.fetch_objects(call.session, &call.hashes, send)?;
             Ok(items.send(&Download::End)?)
         }
         Request::ReadEntry(call) => reply(call, endpoint.read_entry(&call.path)?, channel),
         Request::ReleaseObjects(call) => {
-            let hashes: HashSet<_> = call.hashes.iter().collect();
-            store.files.objects.release(call.session, |hash, _| hashes.contains(hash));
+            store.files.objects.release_listed(call.session, &call.hashes, Reason::Uploaded);
             reply(call, (), channel)
         }
         Request::EndSession(call) => {
@@ -235,10 +239,7 @@ pub fn serve_runs(store: &Store, snapshots: &Snapshots, calls: &Acceptor) -> io:
         }
     };
     loop {
-        let mut call = match calls.accept() {
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => continue,
-            other => other?,
-        };
+        let mut call = accept(calls)?;
         if let Err(error) = answer(&mut call) {
             let _ = refuse(&call, &to_wire(error));
         }

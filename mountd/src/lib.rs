@@ -3,6 +3,7 @@
 mod backend;
 mod calls;
 mod files;
+mod pool;
 mod snapshots;
 mod sync;
 mod vital;
@@ -70,9 +71,8 @@ fn start(config: &MountdConfig) -> Result<Arc<Store>> {
         Snapshots::new(&store, &config.state_dir, config.snapshot_max_bytes, config.first_start);
     let snapshots = Arc::new(snapshots?);
 
-    let (served, kept, calls) = (endpoint.clone(), snapshots.clone(), config.calls.clone());
-    let paths = Arc::new(files::Paths::new(store.files.clone(), &config.mount_point));
-    spawn_vital("calls", move || calls::serve(&served, &paths, &kept, &calls))?;
+    let paths = files::Paths::new(store.files.clone(), &config.mount_point);
+    calls::serve(endpoint.clone(), paths, snapshots.clone(), config.calls.clone())?;
     if let Some(calls) = config.runs.clone() {
         let (served, kept) = (store.clone(), snapshots.clone());
         spawn_vital("runs", move || calls::serve_runs(&served, &kept, &calls))?;

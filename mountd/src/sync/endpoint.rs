@@ -1,10 +1,10 @@
 //! The sandbox's end of sync: its settings, what it knows of the host, and the small calls.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use ipc::batch::Batch;
 use ipc::config::MountdConfig;
 use ipc::workspace::{Cursor, Entry, ErrorKind, Hash, Object, SessionId, Stats, Watermarks};
 use parking_lot::Mutex;
@@ -96,24 +96,25 @@ impl Endpoint {
         &self,
         session: SessionId,
         hashes: &[Hash],
-        mut send: impl FnMut(Object) -> Result<()>,
+        mut send: impl FnMut(Vec<Object>) -> Result<()>,
     ) -> Result<()> {
-        let mut finder = Finder::new(session);
+        let (mut finder, mut batch) = (Finder::new(session), Batch::default());
         for &hash in hashes {
             let mut bytes = Vec::new();
             if !finder.read_held(&self.store.files, &hash, &mut bytes)?
                 && !self.store.transact(|txn| finder.read(txn, &hash, &mut bytes))?
             {
+                batch.take().map_or(Ok(()), send)?;
                 let message = format!("unknown object {}", hex::encode(hash.0));
                 return Err(Error::refusal(ErrorKind::UnknownHash, message, None));
             }
-            self.fetched_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-            send(Object { hash, bytes: bytes.into() })?;
+            let size = bytes.len();
+            self.fetched_bytes.fetch_add(size as u64, Ordering::Relaxed);
+            batch.add(Object { hash, bytes: bytes.into() }, size).map_or(Ok(()), &mut send)?;
         }
+        batch.take().map_or(Ok(()), send)?;
         drop(finder);
-        let fetched: HashSet<_> = hashes.iter().collect();
-        let is_done = |hash: &Hash, reason| reason <= Reason::Promised && fetched.contains(hash);
-        self.store.files.objects.release(session, is_done);
+        self.store.files.objects.release_listed(session, hashes, Reason::Promised);
         Ok(())
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use ipc::batch::Batch;
 use ipc::workspace::{Change, Cursor, Download, Entry, Fetch, FileKind, Hash, Object, Window};
 use store::chunks::{self, Read};
 use store::objects::Reason;
@@ -112,12 +113,15 @@ impl<'a> Fetching<'a> {
         let batch = items.split_off(..items.len().min(ENTRIES_PER_BATCH)).unwrap_or_default();
         let rows: Vec<_> = store
             .transact(|txn| batch.iter().map(|item| txn.index.get_by_id(item.row)).collect())?;
+        let mut objects = Batch::default();
+        let mut send_objects =
+            |full: Option<_>| full.map_or(Ok(()), |it| send(Download::Objects(it)));
         let mut send_chunk = |hash, bytes: &[u8]| {
             if !sent.insert(hash) {
                 return Ok(());
             }
             self.endpoint.fetched_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-            send(Download::Object(Object { hash, bytes: bytes.to_vec().into() }))
+            send_objects(objects.add(Object { hash, bytes: bytes.to_vec().into() }, bytes.len()))
         };
         for (item, row) in batch.iter().zip(rows) {
             let mut entry = None;
@@ -137,7 +141,7 @@ impl<'a> Fetching<'a> {
             }
             entries.extend(entry);
         }
-        Ok(entries)
+        send_objects(objects.take()).map(|()| entries)
     }
 
     /// A file that has changed since the window was chosen is sent as it is now.

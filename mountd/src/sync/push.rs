@@ -75,11 +75,18 @@ impl Receiving<'_> {
         let mut uploader = self.endpoint.store.files.objects.uploader(self.session);
         let cursor = loop {
             match next()? {
-                Upload::Object(object) => self.store(&mut uploader, &object)?,
+                Upload::Objects(objects) => {
+                    let _loan = self.endpoint.store.borrow_reserve();
+                    objects.iter().try_for_each(|object| self.store(&mut uploader, object))?
+                }
                 Upload::Entries(entries) => {
                     entries.into_iter().try_for_each(|it| self.check(it))?
                 }
                 Upload::End => return Ok(None),
+                Upload::Pause => {
+                    uploader.pause();
+                    return Ok(None);
+                }
                 Upload::Commit(cursor) => break cursor,
             }
         };
@@ -101,7 +108,6 @@ impl Receiving<'_> {
         } else if self.endpoint.store.files.objects.count() >= MAX_HELD_OBJECTS {
             format!("{MAX_HELD_OBJECTS} objects are waiting for a push, which is the limit")
         } else {
-            let _loan = self.endpoint.store.borrow_reserve();
             self.uploaded.insert(object.hash);
             self.endpoint.pushed_bytes.fetch_add(size as u64, Ordering::Relaxed);
             return uploader.store(object.hash, &object.bytes).context(|| "cannot store an object");

@@ -97,7 +97,7 @@ impl<C: Resumable> Progress<C> {
     async fn next(&mut self) -> Reply<Download> {
         let item = self.receive().await?;
         match &item {
-            Download::Object(_) => self.objects += 1,
+            Download::Objects(objects) => self.objects += objects.len(),
             Download::Entries(entries) => {
                 if let Some(last) = entries.last() {
                     self.last = Some(Cursor { rev: last.rev, path: Some(last.path.clone()) });

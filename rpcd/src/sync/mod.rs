@@ -149,7 +149,11 @@ fn read_fetch(peer: &Peer, options: &mut Fields, pack: Option<PackLimits>) -> Re
 async fn send_items(mut downloader: Downloader, writer: Writer) -> Result<(), Error> {
     loop {
         match downloader.next().await? {
-            Download::Object(object) => writer.write(object.into()).await,
+            Download::Objects(objects) => {
+                for object in objects {
+                    writer.write(object.into()).await;
+                }
+            }
             Download::Entries(entries) => {
                 for entry in entries {
                     writer.write(entry_value(entry, HashAs::Bytes)).await;
@@ -175,7 +179,7 @@ async fn send_pack(
     let mut pack = PackWriter::new(generation);
     loop {
         match downloader.next().await? {
-            Download::Object(object) => pack.object(&object),
+            Download::Objects(objects) => objects.iter().for_each(|object| pack.object(object)),
             Download::Entries(entries) => entries.into_iter().for_each(|entry| pack.entry(entry)),
             Download::End => break,
         }

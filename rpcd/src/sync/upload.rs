@@ -3,6 +3,7 @@
 
 use std::{io, mem};
 
+use ipc::batch::Batch;
 use ipc::call::Calling;
 use ipc::channel::make_room_for_chunks;
 use ipc::workspace::{
@@ -14,13 +15,11 @@ use crate::lane::Ticket;
 use crate::rpc::{Peer, Reader};
 use crate::workspace::{Attempts, is_cut, wait_if_busy};
 
-const BATCH_BYTES: usize = 64 << 10;
-/// Two are kept: one is sent while mountd finishes the other.
 const PART_BYTES: usize = 2 << 20;
 /// Their hashes are kept until the end. A pack has the same limit.
 const MAX_OBJECTS: usize = 1_000_000;
-/// Two parts, and the entries.
-const CALLS: u32 = 3;
+/// A part, and the entries.
+const CALLS: u32 = 2;
 const HASHES_PER_RELEASE: usize = 100_000;
 
 pub struct Uploader<'a> {
@@ -28,11 +27,10 @@ pub struct Uploader<'a> {
     ticket: Ticket,
     part: Replayable,
     part_bytes: usize,
-    unanswered_part: Option<Replayable>,
+    objects: Batch<Object>,
     hashes: Vec<Hash>,
     entries: Replayable,
-    batch: Vec<Entry>,
-    batch_bytes: usize,
+    batch: Batch<Entry>,
 }
 
 impl<'a> Uploader<'a> {
@@ -42,11 +40,10 @@ impl<'a> Uploader<'a> {
             ticket: peer.daemon().mountd.sync.enter(CALLS).await,
             part: Replayable::default(),
             part_bytes: 0,
-            unanswered_part: None,
+            objects: Batch::default(),
             hashes: Vec::new(),
             entries: Replayable::default(),
-            batch: Vec::new(),
-            batch_bytes: 0,
+            batch: Batch::default(),
         }
     }
 
@@ -69,30 +66,35 @@ impl<'a> Uploader<'a> {
                 format_args!("one call may send {MAX_OBJECTS} objects"),
             ));
         }
-        self.part_bytes += size_of::<Upload>() + object.bytes.len();
-        self.hashes.push(object.hash);
-        self.part.send(self.peer, Upload::Object(object)).await?;
         if self.part_bytes >= PART_BYTES {
-            self.end_part().await?;
+            self.end_part(Upload::Pause).await?;
+        }
+        let size = object.bytes.len();
+        self.part_bytes += size_of::<Object>() + size;
+        self.hashes.push(object.hash);
+        if let Some(objects) = self.objects.add(object, size) {
+            self.part.send(self.peer, Upload::Objects(objects)).await?;
         }
         Ok(())
     }
 
     pub async fn entry(&mut self, entry: Entry) -> Reply<()> {
-        self.batch_bytes += size_of::<Entry>() + entry.path.len();
-        self.batch_bytes += match &entry.change {
-            Change::File { chunks, .. } => chunks.len() * size_of::<Chunk>(),
-            Change::Symlink { target, .. } => target.len(),
-            Change::Dir { .. } | Change::Delete { .. } => 0,
-        };
-        self.batch.push(entry);
-        if self.batch_bytes >= BATCH_BYTES { self.flush().await } else { Ok(()) }
+        let bytes = entry.path.len()
+            + match &entry.change {
+                Change::File { chunks, .. } => chunks.len() * size_of::<Chunk>(),
+                Change::Symlink { target, .. } => target.len(),
+                Change::Dir { .. } | Change::Delete { .. } => 0,
+            };
+        match self.batch.add(entry, bytes) {
+            Some(entries) => self.entries.send(self.peer, Upload::Entries(entries)).await,
+            None => Ok(()),
+        }
     }
 
     /// Leaves the objects for a coming push, if all of them were `read`.
     pub async fn keep(mut self, read: Result<(), Error>) -> Result<(), Error> {
         let kept = match read {
-            Ok(()) => self.store_objects().await.map_err(Error::from),
+            Ok(()) => self.end_part(Upload::End).await.map_err(Error::from),
             failed => failed,
         };
         if kept.is_err() {
@@ -105,8 +107,10 @@ impl<'a> Uploader<'a> {
     pub async fn commit(mut self, read: Result<Cursor, Error>) -> Result<Pushed, Error> {
         let pushed = async {
             let cursor = read?;
-            self.store_objects().await?;
-            self.flush().await?;
+            self.end_part(Upload::End).await?;
+            if let Some(entries) = self.batch.take() {
+                self.entries.send(self.peer, Upload::Entries(entries)).await?;
+            }
             self.entries.send(self.peer, Upload::Commit(cursor)).await?;
             Ok(self.entries.answer(self.peer).await?)
         };
@@ -115,39 +119,19 @@ impl<'a> Uploader<'a> {
         pushed
     }
 
-    async fn flush(&mut self) -> Reply<()> {
-        self.batch_bytes = 0;
-        match mem::take(&mut self.batch) {
-            batch if batch.is_empty() => Ok(()),
-            batch => self.entries.send(self.peer, Upload::Entries(batch)).await,
+    async fn end_part(&mut self, ending: Upload) -> Reply<()> {
+        if mem::take(&mut self.part_bytes) == 0 {
+            return Ok(());
         }
-    }
-
-    /// Waits only for the part before.
-    async fn end_part(&mut self) -> Reply<()> {
-        let mut ended = None;
-        if mem::take(&mut self.part_bytes) > 0 {
-            self.part.send(self.peer, Upload::End).await?;
-            ended = Some(mem::take(&mut self.part));
+        let mut part = mem::take(&mut self.part);
+        for message in self.objects.take().map(Upload::Objects).into_iter().chain([ending]) {
+            part.send(self.peer, message).await?;
         }
-        match mem::replace(&mut self.unanswered_part, ended) {
-            Some(mut earlier) => earlier.answer(self.peer).await.map(drop),
-            None => Ok(()),
-        }
-    }
-
-    async fn store_objects(&mut self) -> Reply<()> {
-        while self.part_bytes > 0 || self.unanswered_part.is_some() {
-            self.end_part().await?;
-        }
-        Ok(())
+        part.answer(self.peer).await.map(drop)
     }
 
     /// They may be what has filled the disk. If this fails, they go with the session.
     async fn release_objects(self) {
-        if let Some(mut part) = self.unanswered_part {
-            part.answer(self.peer).await.ok();
-        }
         for hashes in self.hashes.chunks(HASHES_PER_RELEASE) {
             let call = ReleaseObjects { session: self.peer.sync_id(), hashes: hashes.to_vec() };
             self.peer.daemon().mountd.ask(call).await.ok();
@@ -176,7 +160,7 @@ impl Replayable {
         }
     }
 
-    /// After an `End` or a `Commit`.
+    /// After the last message.
     async fn answer(&mut self, peer: &Peer) -> Reply<Pushed> {
         loop {
             let answer = match self.channel.take() {

@@ -12,7 +12,11 @@ use store::tree::Inode;
 
 /// Address space only: pages are allocated as they are touched.
 const CAPACITY: u64 = 4 << 30;
-const FIRST_RECORD: usize = 128;
+/// Each mountd has its own set of the last three cells, since it may serve other requests before
+/// the one that an earlier one left unanswered.
+const ONCE_SETS: usize = 8;
+const ONCE_BYTES: usize = 24;
+const FIRST_RECORD: usize = Cell::Request as usize + ONCE_SETS * ONCE_BYTES;
 /// Records are multiples of this: a type, a size in units, a name's length, two words, the name.
 /// In the name's place a node has its file's birth time, then its inode number unless that is its id.
 const UNIT: usize = 32;
@@ -29,20 +33,26 @@ pub enum Cell {
     RecordBytes = 0,
     /// The latest request that was read.
     LatestRequest = 8,
-    /// The latest request that must not take effect twice, and the inodes that it is about.
-    Request = 16,
-    Subject = 24,
-    Displaced = 32,
     /// The thread that is repeating changes for watchers.
-    Witness = 40,
+    Witness = 16,
     /// Not zero while the tree has changes that the kernel has not been told of.
-    Unannounced = 48,
+    Unannounced = 24,
     /// The oldest request that waits for another thread, if any.
-    OldestDeferred = 56,
+    OldestDeferred = 32,
     /// When the first mountd began, in nanoseconds.
-    MountedAt = 64,
+    MountedAt = 40,
     /// How many files could not have their inode number as their id.
-    Renumbered = 72,
+    Renumbered = 48,
+    /// The request of [`Arena::begin_once`], and the inodes that it is about.
+    Request = 64,
+    Subject = 72,
+    Displaced = 80,
+}
+
+impl Cell {
+    fn offset(self, set: usize) -> usize {
+        self as usize + if self as usize >= Self::Request as usize { set * ONCE_BYTES } else { 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +66,9 @@ pub enum Record {
 pub struct Arena {
     memory: MmapMut,
     free: [Vec<Slot>; MAX_UNITS + 1],
+    /// Which set of cells is this process's, and which the present request has.
+    own_set: usize,
+    set: usize,
 }
 
 impl Arena {
@@ -65,7 +78,8 @@ impl Arena {
         #[expect(unsafe_code)]
         // SAFETY: only mountd maps this memfd or changes its size, and only one runs at a time.
         let memory = unsafe { MmapMut::map_mut(&memfd.as_fd()) }?;
-        let mut arena = Self { memory, free: Default::default() };
+        let mut arena = Self { memory, free: Default::default(), own_set: 0, set: 0 };
+        arena.own_set = (0..ONCE_SETS).min_by_key(|&set| arena.request_of(set)).unwrap_or(0);
         let mut records = Vec::new();
         let mut offset = FIRST_RECORD;
         while offset < FIRST_RECORD + arena.get(Cell::RecordBytes) as usize {
@@ -84,11 +98,26 @@ impl Arena {
     }
 
     pub fn get(&self, cell: Cell) -> u64 {
-        self.word(cell as usize)
+        self.word(cell.offset(self.set))
     }
 
     pub fn set(&mut self, cell: Cell, value: u64) {
-        self.set_word(cell as usize, value);
+        self.set_word(cell.offset(self.set), value);
+    }
+
+    /// Notes a request that must not take effect twice. True if it has been noted before.
+    pub fn begin_once(&mut self, request: u64) -> bool {
+        let earlier = (0..ONCE_SETS).find(|&set| self.request_of(set) == request);
+        self.set = earlier.unwrap_or(self.own_set);
+        if earlier.is_none() {
+            self.set(Cell::Subject, 0);
+            self.set(Cell::Request, request);
+        }
+        earlier.is_some()
+    }
+
+    fn request_of(&self, set: usize) -> u64 {
+        self.word(Cell::Request.offset(set))
     }
 
     pub fn add_node(&mut self, node: NodeId, inode: Inode, birth: u64) -> Option<Slot> {
@@ -192,5 +221,22 @@ mod tests {
         assert_eq!((arena.lookups(node), arena.link(link)), (3, (NodeId(5), &b"name"[..])));
         assert_eq!((arena.inode(node), arena.birth(node)), (Inode(9), 11));
         assert_eq!(arena.add_link(NodeId(8), NodeId(2), &[b'y'; 250]), Some(removed));
+    }
+
+    #[test]
+    fn a_request_is_known_again_after_others_and_further_crashes() {
+        let memfd = rustix::fs::memfd_create("arena", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        for crashes in 0..3 * ONCE_SETS as u64 {
+            let (mut arena, _) = Arena::open(&memfd).unwrap();
+            for request in [100 * crashes + 2, 100 * crashes + 4] {
+                assert!(!arena.begin_once(request));
+                assert_eq!(arena.get(Cell::Subject), 0);
+                arena.set(Cell::Subject, request + 1);
+            }
+            for earlier in crashes.saturating_sub(ONCE_SETS as u64 - 1)..crashes {
+                assert!(arena.begin_once(100 * earlier + 4));
+                assert_eq!(arena.get(Cell::Subject), 100 * earlier + 5);
+            }
+        }
     }
 }

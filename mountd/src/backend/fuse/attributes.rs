@@ -109,8 +109,8 @@ impl Filesystem {
         read: impl Fn(&str, &mut [u8]) -> Result<usize>,
     ) -> Result<Vec<u8>> {
         let node = self.nodes.handle(id, Access::Path)?;
-        self.read_buffer.resize(self.read_buffer.len().max(MAX_XATTR_BYTES), 0);
-        let buffer = &mut self.read_buffer[..MAX_XATTR_BYTES];
+        self.xattr_buffer.resize(MAX_XATTR_BYTES, 0);
+        let buffer = &mut self.xattr_buffer[..];
         let length = node.with_mode_lifted(|| read(&node.magic_link(), buffer))?;
         Ok(buffer[..length].to_vec())
     }

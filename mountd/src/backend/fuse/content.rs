@@ -84,27 +84,21 @@ impl Edit<'_> {
     }
 }
 
-impl Filesystem {
-    /// The bytes, or `None` if reading them would wait for the disk.
-    pub fn read_cached(&mut self, id: NodeId, offset: u64, size: usize) -> Result<Option<&[u8]>> {
-        let file = self.nodes.handle(id, Access::Read)?;
-        self.read_buffer.resize(self.read_buffer.len().max(size), 0);
-        let buffer = &mut self.read_buffer[..size];
-        let slices = &mut [IoSliceMut::new(buffer)];
-        let read = match rustix::io::preadv2(&file, slices, offset, ReadWriteFlags::NOWAIT) {
-            // The kernel takes a short answer for the end of the file. Here it may only be the end
-            // of what is cached, and before Linux 5.11 even a count of 0 may be.
-            Ok(read) if read < size && offset + (read as u64) < file.stat()?.size => {
-                return Ok(None);
-            }
-            Err(Errno::AGAIN) => return Ok(None),
-            // This filesystem cannot tell.
-            Err(Errno::OPNOTSUPP) => file.read_at(buffer, offset)?,
-            other => other?,
-        };
-        Ok(Some(&self.read_buffer[..read]))
+/// How much was read, or `None` if reading would wait for the disk.
+pub fn read_cached(file: &Handle, buffer: &mut [u8], offset: u64) -> Result<Option<usize>> {
+    let slices = &mut [IoSliceMut::new(buffer)];
+    match rustix::io::preadv2(file, slices, offset, ReadWriteFlags::NOWAIT) {
+        // The kernel takes a short answer for the end of the file. Here it may only be the end
+        // of what is cached, and before Linux 5.11 even a count of 0 may be.
+        Ok(read) if read < buffer.len() && offset + (read as u64) < file.stat()?.size => Ok(None),
+        Err(Errno::AGAIN) => Ok(None),
+        // This filesystem cannot tell.
+        Err(Errno::OPNOTSUPP) => file.read_at(buffer, offset).map(Some),
+        other => other.map(Some),
     }
+}
 
+impl Filesystem {
     /// A long copy is done in parts.
     pub fn plan_copy(
         &mut self,

@@ -48,7 +48,7 @@ pub struct Filesystem {
     pub replay: Replay,
     /// Names that mountd has changed, and that the kernel may still have cached as they were.
     pub unannounced: HashSet<NodeName>,
-    pub read_buffer: Vec<u8>,
+    pub xattr_buffer: Vec<u8>,
     pub requests: u64,
     /// The requests that other threads have yet to answer.
     deferred: BTreeSet<u64>,
@@ -67,7 +67,7 @@ impl Filesystem {
         let status = std::fs::read_to_string("/proc/self/status")?;
         let capabilities = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
         let capabilities = u64::from_str_radix(capabilities.context("no CapEff")?.trim(), 16)?;
-        let (listings, replay, unannounced, read_buffer, requests, deferred) = Default::default();
+        let (listings, replay, unannounced, xattr_buffer, requests, deferred) = Default::default();
         Ok(Self {
             nodes: Nodes::restore(connection, &files.tree, watcher.is_some())?,
             files,
@@ -75,7 +75,7 @@ impl Filesystem {
             listings,
             replay,
             unannounced,
-            read_buffer,
+            xattr_buffer,
             requests,
             deferred,
             is_privileged: capabilities & CapabilitySet::CHOWN.bits() != 0,
@@ -85,13 +85,7 @@ impl Filesystem {
 
     /// Notes a request that must take effect once. True if an earlier mountd may have done it.
     pub fn begin_once(&mut self, request: u64) -> bool {
-        let arena = &mut self.nodes.arena;
-        let is_repeat = arena.get(Cell::Request) == request & !RESENT;
-        if !is_repeat {
-            arena.set(Cell::Subject, 0);
-            arena.set(Cell::Request, request & !RESENT);
-        }
-        is_repeat
+        self.nodes.arena.begin_once(request & !RESENT)
     }
 
     pub fn set_deferred(&mut self, request: u64, is_deferred: bool) {

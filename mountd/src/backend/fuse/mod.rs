@@ -3,10 +3,10 @@
 //! Each group imports only from those above it.
 
 mod arena;
-mod background;
 mod core_sharing;
 mod liveness;
 
+mod duty;
 mod listing;
 mod nodes;
 mod parking;

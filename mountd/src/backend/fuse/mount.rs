@@ -10,6 +10,7 @@ use ipc::link::Dialer;
 use parking_lot::Mutex;
 use store::Files;
 
+use super::duty::Duty;
 use super::effect::Effect;
 use super::filesystem::Filesystem;
 use super::notices::Notices;
@@ -29,7 +30,7 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// Takes the connection over where an earlier mountd left it, and serves it on a thread.
+    /// Takes the connection over where an earlier mountd left it, and serves it on threads.
     pub fn serve(
         connection: FuseConnection,
         files: Arc<Files>,
@@ -40,9 +41,12 @@ impl Mount {
             .context("cannot restore the node table")?;
         let (parking, unanswered) = (fs.nodes.parking.clone(), fs.possibly_unanswered());
         let (fs, device) = (Arc::new(Mutex::new(fs)), connection.device.clone());
-        let requests = Requests::new(fs.clone(), device.clone(), config.bursts.clone())?;
-        let session =
-            session::resume(requests, &connection).context("cannot set up the FUSE session")?;
+        // Without resending, a successor has to know which requests were read, so they go in order.
+        let threads = if session::can_resend(&connection) { store::cores() } else { 1 };
+        let duty = Duty::new(device.clone(), threads);
+        let requests = Requests::new(fs.clone(), duty, config.bursts.clone())?;
+        let session = session::resume(requests, threads, &connection)
+            .context("cannot set up the FUSE session")?;
         let serving = session.as_fd().as_raw_fd();
         let notices = Notices::start(session.notifier(), serving, connection.clone_of_device)?;
         if !config.first_start && session.notifier().resend().is_err() {

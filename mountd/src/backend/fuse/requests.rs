@@ -1,5 +1,6 @@
 //! Answers fuser's requests: which operation each is, and for how long the kernel may cache it.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -22,13 +23,14 @@ use store::tree::Handle;
 
 use super::arena::{Cell, NodeId};
 use super::attributes::NewAttributes;
-use super::background::Background;
-use super::content::Edit;
+use super::content::{Edit, read_cached};
 use super::convert::{MISSING, attributes, creation, to_errno, to_kind, to_timespec};
 use super::core_sharing::CoreSharing;
+use super::duty::Duty;
 use super::filesystem::{Creation, Filesystem};
 use super::nodes::{Access, Entry};
 use super::readahead;
+use crate::pool::Background;
 
 /// The kernel is told of every change, so what it has cached never has to expire.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -37,22 +39,31 @@ const BRIEFLY: Duration = Duration::from_secs(1);
 /// An id is never given to another file while the kernel knows it.
 const GENERATION: Generation = Generation(0);
 /// The command does not wait for a read this large: it is still busy with the one before.
-const READAHEAD_BYTES: u32 = 128 << 10;
+const READAHEAD_BYTES: usize = 128 << 10;
 
 pub struct Requests {
     fs: Arc<Mutex<Filesystem>>,
     core: Mutex<CoreSharing>,
+    duty: Duty,
     background: Background,
 }
 
 type Locked<'a> = MutexGuard<'a, Filesystem>;
 
-/// Lingers when it is dropped, so drop it after the answer and the lock.
-struct Turn<'a>(MutexGuard<'a, CoreSharing>);
+thread_local!(static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+
+/// Waits when it is dropped, so drop it after the answer and the lock.
+struct Turn<'a> {
+    duty: &'a Duty,
+    shares_core: bool,
+}
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.0.linger();
+        self.duty.rest();
+        if !self.shares_core {
+            self.duty.linger();
+        }
     }
 }
 
@@ -67,17 +78,31 @@ macro_rules! answer {
 }
 
 impl Requests {
-    pub fn new(fs: Arc<Mutex<Filesystem>>, device: Fd, bursts: Option<Fd>) -> io::Result<Self> {
-        let core = Mutex::new(CoreSharing::new(device, bursts));
-        Ok(Self { fs, core, background: Background::start()? })
+    pub fn new(fs: Arc<Mutex<Filesystem>>, duty: Duty, bursts: Option<Fd>) -> io::Result<Self> {
+        let core = Mutex::new(CoreSharing::new(bursts));
+        Ok(Self { fs, core, duty, background: Background::start()? })
     }
 
     fn enter(&self, request: &Request) -> (Turn<'_>, Locked<'_>) {
-        let (mut core, mut fs) = (self.core.lock(), self.fs.lock());
-        core.note_request(request.pid());
+        let shares_core = self.core.lock().note_request(request.pid());
+        let mut fs = self.fs.lock();
         fs.requests += 1;
         fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
-        (Turn(core), fs)
+        (Turn { duty: &self.duty, shares_core }, fs)
+    }
+
+    /// For a request that changes no file: `answer` runs beside other requests.
+    fn beside_others<T>(
+        &self,
+        request: &Request,
+        look: impl FnOnce(&mut Locked<'_>, bool) -> T,
+        answer: impl FnOnce(T, &Duration),
+    ) {
+        let is_crowded = self.duty.note_reader(request.pid());
+        let (_turn, mut fs) = self.enter(request);
+        let (found, lifetime) = (look(&mut fs, is_crowded), lifetime(&fs));
+        drop(fs);
+        answer(found, &lifetime);
     }
 
     /// Has another thread answer. `work` lets go of the lock while it waits.
@@ -196,19 +221,29 @@ impl fuser::Filesystem for Requests {
     }
 
     fn lookup(&self, request: &Request, parent: NodeId, name: &OsStr, reply: ReplyEntry) {
-        let (_turn, mut guard) = self.enter(request);
-        let (fs, name) = (&mut *guard, name.as_bytes());
-        if fs.is_witness(request.pid())
-            && let Some(old) = fs.replay.lookup(&mut fs.nodes, parent, name)
-        {
-            // Neither answer is cached, so nobody else gets it.
-            return answer!(reply, old.ok_or(Errno::NOENT), old => {
-                reply.entry_with_ttls(&BRIEFLY, &Duration::ZERO, &attributes(&old), GENERATION);
+        let name = name.as_bytes();
+        let look = |guard: &mut Locked<'_>, is_crowded| {
+            if is_crowded && let Ok(dir) = guard.nodes.handle(parent, Access::Path) {
+                // So that no other request has to wait with this one for the disk.
+                let _ = MutexGuard::unlocked(guard, || dir.stat_child(name));
+            }
+            let fs = &mut **guard;
+            let is_witness = fs.is_witness(request.pid());
+            match is_witness.then(|| fs.replay.lookup(&mut fs.nodes, parent, name)).flatten() {
+                Some(old) => old.ok_or(Errno::NOENT).map(|old| (Some(old), true)),
+                None => fs.lookup(parent, name).map(|found| (found, false)),
+            }
+        };
+        self.beside_others(request, look, |found, lifetime| {
+            answer!(reply, found, (found, is_replayed) => {
+                // Node 0 has the kernel remember that the name is missing.
+                let found = found.as_ref().map_or(MISSING, attributes);
+                match is_replayed {
+                    // It is not cached, so nobody else gets it.
+                    true => reply.entry_with_ttls(&BRIEFLY, &Duration::ZERO, &found, GENERATION),
+                    false => reply.entry(lifetime, &found, GENERATION),
+                }
             });
-        }
-        answer!(reply, fs.lookup(parent, name), found => {
-            // Node 0 has the kernel remember that the name is missing.
-            reply.entry(&lifetime(fs), &found.as_ref().map_or(MISSING, attributes), GENERATION);
         });
     }
 
@@ -223,8 +258,13 @@ impl fuser::Filesystem for Requests {
     }
 
     fn getattr(&self, request: &Request, node: NodeId, _: Option<FileHandle>, reply: ReplyAttr) {
-        let (_turn, mut fs) = self.enter(request);
-        answer!(reply, fs.stat(node), entry => reply.attr(&lifetime(&fs), &attributes(&entry)));
+        self.beside_others(
+            request,
+            |fs, _| fs.stat(node),
+            |entry, lifetime| {
+                answer!(reply, entry, entry => reply.attr(lifetime, &attributes(&entry)));
+            },
+        );
     }
 
     fn statx(
@@ -235,11 +275,16 @@ impl fuser::Filesystem for Requests {
         _: StatxMask,
         reply: ReplyStatx,
     ) {
-        let (_turn, mut fs) = self.enter(request);
-        answer!(reply, fs.stat(node).map(|entry| attributes(&entry)), attr => {
-            let btime = Some(attr.crtime).filter(|&born| born != SystemTime::UNIX_EPOCH);
-            reply.statx(&lifetime(&fs), &StatxAttr { btime, ..attr.into() });
-        });
+        self.beside_others(
+            request,
+            |fs, _| fs.stat(node),
+            |entry, lifetime| {
+                answer!(reply, entry.map(|entry| attributes(&entry)), attr => {
+                    let btime = Some(attr.crtime).filter(|&born| born != SystemTime::UNIX_EPOCH);
+                    reply.statx(lifetime, &StatxAttr { btime, ..attr.into() });
+                });
+            },
+        );
     }
 
     fn setattr(
@@ -418,17 +463,24 @@ impl fuser::Filesystem for Requests {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (mut turn, mut fs) = self.enter(request);
+        let size = size as usize;
         if size >= READAHEAD_BYTES {
-            turn.0.end_burst();
+            self.core.lock().end_burst();
         }
-        answer!(reply, fs.read_cached(node, offset, size as usize), cached => match cached {
-            Some(bytes) => reply.data(bytes),
-            None => self.defer_on_file(&mut fs, request, node, move |file| {
-                let mut bytes = vec![0; size as usize];
-                let read = file.and_then(|file| file.read_at(&mut bytes, offset));
-                answer!(reply, read, read => reply.data(&bytes[..read]));
-            }),
+        let open = |fs: &mut Locked<'_>, _| fs.nodes.handle(node, Access::Read);
+        self.beside_others(request, open, |file, _| {
+            READ_BUFFER.with_borrow_mut(|buffer| {
+                buffer.resize(buffer.len().max(size), 0);
+                let cached = file.and_then(|file| read_cached(&file, &mut buffer[..size], offset));
+                answer!(reply, cached, cached => match cached {
+                    Some(read) => reply.data(&buffer[..read]),
+                    None => self.defer_on_file(&mut self.fs.lock(), request, node, move |file| {
+                        let mut bytes = vec![0; size];
+                        let read = file.and_then(|file| file.read_at(&mut bytes, offset));
+                        answer!(reply, read, read => reply.data(&bytes[..read]));
+                    }),
+                });
+            })
         });
     }
 
@@ -548,8 +600,12 @@ impl fuser::Filesystem for Requests {
         position: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
-        let (_turn, mut fs) = self.enter(request);
-        answer!(reply, list(&mut fs, node, position, &mut reply), () => reply.ok());
+        let look = |fs: &mut Locked<'_>, _| (list(fs, node, position, &mut reply), reply);
+        self.beside_others(
+            request,
+            look,
+            |(listed, reply), _| answer!(reply, listed, () => reply.ok()),
+        );
     }
 
     fn statfs(&self, request: &Request, _: NodeId, reply: ReplyStatfs) {

@@ -4,17 +4,22 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
-use fuser::{Filesystem, Session, SessionACL};
+use fuser::{Filesystem, InitFlags, Session, SessionACL};
 use ipc::Fd;
 use ipc::config::FuseConnection;
 use ipc::link::packet_pair;
 
 /// fuser insists on a handshake, and the kernel makes only one. So fuser gets the saved request
 /// over a socket, and the device then takes that socket's place.
-pub fn resume<F: Filesystem>(requests: F, connection: &FuseConnection) -> io::Result<Session<F>> {
+pub fn resume<F: Filesystem>(
+    requests: F,
+    threads: usize,
+    connection: &FuseConnection,
+) -> io::Result<Session<F>> {
     let (ours, fusers) = packet_pair()?;
     rustix::io::write(&ours, &connection.init_request)?;
-    let config = fuser::Config::default();
+    let mut config = fuser::Config::default();
+    config.n_threads = Some(threads);
     let session = Session::from_fd(requests, fusers.into_owned()?, SessionACL::All, config)?;
     let mut answer = [0; 256];
     let length = rustix::io::read(&ours, &mut answer)?;
@@ -25,6 +30,13 @@ pub fn resume<F: Filesystem>(requests: F, connection: &FuseConnection) -> io::Re
     }
     replace_descriptor(session.as_fd().as_raw_fd(), connection.device.as_fd())?;
     Ok(session)
+}
+
+/// Whether the kernel can send requests again. That flag is in the second word of flags.
+pub fn can_resend(connection: &FuseConnection) -> bool {
+    let flags = connection.init_request.get(56..).and_then(<[u8]>::first_chunk);
+    let flags = flags.map_or(0, |flags| u64::from(u32::from_ne_bytes(*flags)) << 32);
+    flags & InitFlags::FUSE_HAS_RESEND.bits() != 0
 }
 
 /// Makes the session's descriptor `number` lead to what `with` does.

@@ -3,7 +3,7 @@
 mod pins;
 mod segment;
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use ipc::workspace::{CHUNK_BYTES, Hash, SessionId};
 use parking_lot::Mutex;
+use rustix::fs::OFlags;
 use rustix::io::Result;
 
 pub(crate) use self::pins::{Pin, PinnedFile, Pins};
@@ -63,6 +64,8 @@ pub enum Reason {
 struct Exchange {
     held: HashMap<Hash, (Source, Reason)>,
     last_active: Instant,
+    /// The file of an upload that has paused.
+    unfinished: Weak<Segment>,
 }
 
 pub struct Objects {
@@ -157,9 +160,11 @@ impl Objects {
     fn hold_for(&self, holder: Option<SessionId>, hash: Hash, source: Source, reason: Reason) {
         let mut exchanges = self.exchanges.lock();
         let last_active = Instant::now();
-        let exchange = exchanges
-            .entry(holder)
-            .or_insert_with(|| Exchange { held: HashMap::new(), last_active });
+        let exchange = exchanges.entry(holder).or_insert_with(|| Exchange {
+            held: HashMap::new(),
+            last_active,
+            unfinished: Weak::new(),
+        });
         exchange.last_active = last_active;
         let earlier = exchange.held.remove(&hash).filter(|(earlier, _)| !earlier.is_gone());
         let held = match &earlier {
@@ -229,6 +234,23 @@ impl Objects {
         });
     }
 
+    /// Like [`Self::release`] for those of `hashes` that are held for `reason` or an earlier one,
+    /// in a time that does not depend on the others.
+    pub fn release_listed(&self, session: SessionId, hashes: &[Hash], reason: Reason) {
+        let mut released = Vec::new();
+        self.exchanges.lock().retain(|holder, Exchange { held, .. }| {
+            for &hash in hashes.iter().filter(|_| holder.is_none_or(|holder| holder == session)) {
+                if let Entry::Occupied(entry) = held.entry(hash)
+                    && entry.get().1 <= reason
+                {
+                    released.push(entry.remove().0);
+                }
+            }
+            !held.is_empty()
+        });
+        drop(released);
+    }
+
     pub fn release_session(&self, session: SessionId) {
         self.release_where(|holder, _, _, _| holder == Some(session));
     }
@@ -243,17 +265,14 @@ impl Objects {
 
     fn release_where(&self, is_done: impl Fn(Option<SessionId>, Instant, &Hash, Reason) -> bool) {
         let mut released = Vec::new();
-        self.exchanges.lock().retain(|&holder, Exchange { held, last_active }| {
+        self.exchanges.lock().retain(|&holder, Exchange { held, last_active, .. }| {
             let done =
                 held.extract_if(|hash, (_, reason)| is_done(holder, *last_active, hash, *reason));
             released.extend(done.map(|(_, (source, _))| source));
             !held.is_empty()
         });
         // Not under the lock: closing a large file that was deleted takes a while.
-        if !released.is_empty() {
-            drop(released);
-            self.pins.drop_released();
-        }
+        drop(released);
     }
 }
 
@@ -269,7 +288,7 @@ impl Uploader<'_> {
     pub fn store(&mut self, hash: Hash, bytes: &[u8]) -> Result<()> {
         let Objects { staging, uploaded_bytes, .. } = self.objects;
         // Taken, so that nothing is added after a chunk that failed half-way.
-        let (segment, file) = match self.current.take() {
+        let (segment, file) = match self.current.take().or_else(|| self.resume()) {
             Some(current) => current,
             None => {
                 let (staged, file) = staging.create_file(UPLOAD_PREFIX)?;
@@ -284,6 +303,24 @@ impl Uploader<'_> {
             self.end_file();
         }
         Ok(())
+    }
+
+    /// Leaves the file open to the session's next upload. Until that ends it, it is only copied from.
+    pub fn pause(mut self) {
+        if let Some((segment, _)) = self.current.take()
+            && let Some(exchange) = self.objects.exchanges.lock().get_mut(&Some(self.session))
+        {
+            exchange.unfinished = Arc::downgrade(&segment);
+        }
+    }
+
+    fn resume(&self) -> Option<(Arc<Segment>, Handle)> {
+        let take = |exchange: &mut Exchange| std::mem::take(&mut exchange.unfinished);
+        let segment = self.objects.exchanges.lock().get_mut(&Some(self.session)).map(take);
+        let segment = segment?.upgrade()?;
+        let Body::Upload(staged) = &segment.body else { return None };
+        let file = staged.dir().open(&staged.name, OFlags::WRONLY | OFlags::NONBLOCK).ok()?;
+        Some((segment, file))
     }
 
     /// No chunk that follows belongs to the same file.

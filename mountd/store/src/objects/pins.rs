@@ -1,7 +1,7 @@
 //! Chunks that stay readable where they are: their file is kept open, and the mount has them copied
 //! just before it overwrites them.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -15,8 +15,8 @@ use crate::version::{CHUNK, hash};
 pub struct PinnedFile {
     pub handle: Handle,
     pub inode: Inode,
-    /// Its strong count is the number of descriptors that pins keep open.
-    _counted: Arc<()>,
+    /// So its strong count is the number of descriptors that pins keep open.
+    by_offset: Arc<Mutex<ByOffset>>,
 }
 
 pub struct Pin {
@@ -41,17 +41,29 @@ impl Pin {
     }
 }
 
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let mut by_offset = self.file.by_offset.lock();
+        if let Entry::Occupied(mut here) = by_offset.entry((self.file.inode, self.offset)) {
+            here.get_mut().retain(|pin| pin.strong_count() > 0);
+            if here.get().is_empty() {
+                here.remove();
+            }
+        }
+    }
+}
+
+/// No pin may be dropped while this is locked.
 type ByOffset = BTreeMap<(Inode, u64), Vec<Weak<Pin>>>;
 
 #[derive(Default)]
 pub struct Pins {
-    by_offset: Mutex<ByOffset>,
-    open_files: Arc<()>,
+    by_offset: Arc<Mutex<ByOffset>>,
 }
 
 impl Pins {
     fn open_files(&self) -> usize {
-        Arc::strong_count(&self.open_files) - 1
+        Arc::strong_count(&self.by_offset) - 1
     }
 
     /// Small files give way first, since copying them is cheap.
@@ -60,16 +72,13 @@ impl Pins {
     }
 
     pub fn keep_open(&self, handle: Handle, inode: Inode) -> Arc<PinnedFile> {
-        Arc::new(PinnedFile { handle, inode, _counted: self.open_files.clone() })
+        Arc::new(PinnedFile { handle, inode, by_offset: self.by_offset.clone() })
     }
 
     pub fn pin(&self, file: &Arc<PinnedFile>, position: usize, chunk: Chunk) -> Arc<Pin> {
         let offset = position as u64 * CHUNK;
         let pin = Arc::new(Pin { file: file.clone(), offset, chunk, saved: OnceLock::new() });
-        let mut by_offset = self.by_offset.lock();
-        let here = by_offset.entry((file.inode, offset)).or_default();
-        here.retain(|pin| pin.strong_count() > 0);
-        here.push(Arc::downgrade(&pin));
+        self.by_offset.lock().entry((file.inode, offset)).or_default().push(Arc::downgrade(&pin));
         pin
     }
 
@@ -81,11 +90,10 @@ impl Pins {
         let range = (inode, bytes.start / CHUNK * CHUNK)..(inode, bytes.end);
         let by_offset = self.by_offset.lock();
         let pins = by_offset.range(range).flat_map(|(_, pins)| pins).filter_map(Weak::upgrade);
+        let mut pins: Vec<_> = pins.collect();
+        drop(by_offset);
         let overlaps = |pin: &Pin| bytes.start < pin.offset + u64::from(pin.chunk.size);
-        pins.filter(|pin| pin.saved.get().is_none() && overlaps(pin)).collect()
-    }
-
-    pub fn drop_released(&self) {
-        self.by_offset.lock().retain(|_, pins| pins.iter().any(|pin| pin.strong_count() > 0));
+        pins.retain(|pin| pin.saved.get().is_none() && overlaps(pin));
+        pins
     }
 }
