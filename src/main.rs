@@ -121,6 +121,7 @@ fn main() -> ExitCode {
     if std::env::args_os().next().is_some_and(|title| title == supervisor::job_only::TITLE) {
         return supervisor::job_only::run();
     }
+    ipc::allocator::keep_chunk_buffers();
     // A command is parsed alone, so that the daemon's variables cannot get in its way.
     let mut words: Vec<_> = std::env::args_os().collect();
     let first = &*words.get(1).and_then(|word| word.to_str()).unwrap_or("help").to_owned();

@@ -1,6 +1,6 @@
 //! What the daemon's log says of each job. Arguments, source and variables may hold secrets.
 
-use ipc::jobs::{Exit, Interface, Outcome, Program, Reason};
+use ipc::jobs::{Exit, Interface, Outcome, Program};
 
 use crate::record::Header;
 
@@ -34,7 +34,7 @@ pub fn ended(header: &Header, exit: &Exit) {
         header,
         exit = exit.code(),
         signal = exit.signal_name(),
-        reason = Reason::NAMES[exit.reason() as usize],
+        reason = exit.reason().to_string(),
         wall_ms = exit.usage.wall.as_millis() as u64,
         cpu_ms = usage.map(|usage| usage.cpu.as_millis() as u64),
         peak_memory_bytes = usage.map(|usage| usage.peak_memory_bytes),

@@ -103,7 +103,7 @@ impl Job<'_> {
             (self.processes.memory_alarm(), PollFlags::IN),
             (lifeline.map(AsFd::as_fd), PollFlags::IN),
             (Some(self.door.as_fd()), PollFlags::IN),
-            (self.input.blocked_sink(), PollFlags::OUT),
+            self.input.awaited(),
             (self.outputs[0].source().filter(|_| reads), PollFlags::IN),
             (self.outputs[1].source().filter(|_| reads), PollFlags::IN),
         ];
@@ -124,9 +124,7 @@ impl Job<'_> {
             self.tools.child_exits.read_signal()?;
             self.processes.reap();
         }
-        if input.contains(PollFlags::HUP) {
-            self.input.abandon(Error::StdinClosed);
-        }
+        self.input.heed(input);
         // Both are read in one round, so that neither can starve the other.
         self.followers.begin_round(false);
         for (stream, events) in STREAMS.into_iter().zip([stdout, stderr]) {
@@ -237,6 +235,7 @@ impl Job<'_> {
             }
             _ if ended => refuse(&call, Error::Ended),
             Request::Write(Write { data, .. }) => self.input.write(data, call),
+            Request::BorrowStdin(_) => self.input.lend(call),
             Request::CloseStdin(_) => {
                 let closed = self.input.close();
                 self.record.header.stdin = self.input.state();

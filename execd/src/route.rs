@@ -6,8 +6,8 @@ use std::time::Duration;
 use ipc::Channel;
 use ipc::call::Responder;
 use ipc::jobs::{
-    CloseStdin, Count, Dispose, Error, Follow, Info, Inspect, List, Read, Reply, Request, Resize,
-    Signal, StdinState, Write,
+    BorrowStdin, CloseStdin, Count, Dispose, Error, Follow, Info, Inspect, List, Read, Reply,
+    Request, Resize, Signal, StdinState, Write,
 };
 use ipc::ports::{ConnectPort, ListPorts};
 
@@ -43,6 +43,7 @@ pub fn serve(registry: &Registry<'_>, request: Request, mut call: Channel) {
         | Request::Read(Read { id, .. })
         | Request::Signal(Signal { id, .. })
         | Request::Write(Write { id, .. })
+        | Request::BorrowStdin(BorrowStdin { id })
         | Request::CloseStdin(CloseStdin { id })
         | Request::Resize(Resize { id, .. })
         | Request::Dispose(Dispose { id, .. }) => id,

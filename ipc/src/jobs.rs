@@ -2,6 +2,7 @@
 //!
 //! Calls are served by keepers, which outlive execd: its death interrupts none of them.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
@@ -31,6 +32,7 @@ crate::calls! {
         Count -> Figures;
         Signal -> ();
         Write -> ();
+        BorrowStdin -> Option<Fd>, items Recall;
         CloseStdin -> ();
         Resize -> ();
         Dispose -> ();
@@ -88,6 +90,18 @@ pub struct Write {
     pub id: String,
     pub data: Bytes,
 }
+
+/// Takes a turn as a [`Write`] does, in which the caller itself writes to the job's pipe. That is
+/// non-blocking, and a terminal is not lent. Closing the channel ends the turn. An error in place of
+/// an item means that the job takes no more.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BorrowStdin {
+    pub id: String,
+}
+
+/// Another write, or the end of the input, waits for the borrower's turn to end.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Recall;
 
 /// Takes effect after earlier writes, and may be repeated. A terminal gets its end-of-file
 /// character and stays open.
@@ -401,7 +415,14 @@ pub enum Reason {
 
 impl Reason {
     /// In the order of the variants.
-    pub const NAMES: [&str; 6] = ["exit", "signal", "timeout", "memory", "not_started", "lost"];
+    pub const ALL: [Self; 6] =
+        [Self::Exit, Self::Signal, Self::Timeout, Self::Memory, Self::NotStarted, Self::Lost];
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -432,7 +453,7 @@ pub struct Usage {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Figures {
     /// By [`Reason`].
-    pub ended: [u64; Reason::NAMES.len()],
+    pub ended: [u64; Reason::ALL.len()],
     /// How many ended within each of [`Self::WALL_BOUNDS_MS`].
     pub ended_within: [u64; Figures::WALL_BOUNDS_MS.len()],
     pub wall_microseconds: u64,

@@ -102,7 +102,6 @@ impl Report {
 
 impl Cp {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        ipc::allocator::keep_chunk_buffers();
         let remote = Remote(self.target.client()?);
         let upload = self.destination.strip_prefix(':');
         ensure!(

@@ -2,25 +2,21 @@
 
 use std::cell::Cell;
 use std::future::pending;
-use std::io::{self, IsTerminal};
+use std::io;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::SinkExt;
 use futures_util::stream::SplitSink;
-use nix::sys::signal::{SigSet, Signal};
 use rpcd::api::{Control, Job};
 use rpcd::dial::Socket;
-use tokio::io::{AsyncReadExt, Stdin};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::Ending;
+use super::stdin::Stdin;
 use crate::terminal::{self, DetachKeys};
 
-const PIECE_BYTES: usize = 256 << 10;
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
-/// No signal tells a running process that it has come to the foreground.
-const FOREGROUND_POLL: Duration = Duration::from_millis(100);
 
 /// A ping with this count follows the input. The daemon answers once the job has taken that input.
 #[derive(Default)]
@@ -59,9 +55,7 @@ impl Input {
         interactive: bool,
         replays: bool,
     ) -> io::Result<Self> {
-        // A read in the background then fails, where it would stop this process.
-        SigSet::from(Signal::SIGTTIN).thread_block()?;
-        let (stdin, detach_keys) = (tokio::io::stdin(), DetachKeys::default());
+        let (stdin, detach_keys) = (Stdin::new()?, DetachKeys::default());
         Ok(Self {
             stdin,
             interactive,
@@ -87,11 +81,10 @@ impl Input {
         }
         while !self.at_end {
             if input.is_empty() {
-                input.reserve(PIECE_BYTES);
-                match self.read(&mut input).await {
-                    Ok(1..) => {}
+                match self.stdin.read().await {
+                    Ok(piece) if !piece.is_empty() => input = piece,
                     _ if self.interactive => return Ok(Ending::Detached),
-                    Ok(0) => self.at_end = true,
+                    Ok(_) => self.at_end = true,
                     Err(error) => return Err(error).context("cannot read the input"),
                 }
             }
@@ -118,39 +111,16 @@ impl Input {
         pending().await
     }
 
-    async fn read(&mut self, input: &mut Vec<u8>) -> io::Result<usize> {
-        loop {
-            match self.stdin.read_buf(input).await {
-                // A terminal that has hung up no longer passes for one.
-                Err(error)
-                    if error.raw_os_error() == Some(nix::libc::EIO)
-                        && io::stdin().is_terminal() =>
-                {
-                    tokio::time::sleep(FOREGROUND_POLL).await;
-                }
-                read => return read,
-            }
-        }
-    }
-
     /// Replayed output asks the terminal old questions, whose answers the job would take for
     /// typing. Returns what came after the last answer.
     async fn skip_answers(&mut self) -> io::Result<Vec<u8>> {
         let (mut input, last) = (Vec::new(), terminal::STATUS_ANSWER);
-        while self.read(&mut input).await? > 0 {
+        while let piece @ [_, ..] = &*self.stdin.read().await? {
+            input.extend(piece);
             if let Some(at) = input.windows(last.len()).rposition(|window| window == last) {
                 return Ok(input.split_off(at + last.len()));
             }
         }
         Ok(Vec::new())
     }
-}
-
-/// Whether standard input is `/dev/null`, which a job can have without any relaying.
-pub fn stdin_is_null() -> bool {
-    use rustix::fs::{FileType, fstat, makedev};
-    fstat(io::stdin()).is_ok_and(|stat| {
-        FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
-            && stat.st_rdev == makedev(1, 3)
-    })
 }

@@ -1,6 +1,7 @@
 //! Joins this process's input, output, signals and window to a job's.
 
 mod input;
+mod stdin;
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
@@ -20,8 +21,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 use tokio_tungstenite::tungstenite::Message;
 
-pub use self::input::stdin_is_null;
 use self::input::{Input, Receipts};
+pub use self::stdin::stdin_is_null;
 use crate::client::{Client, printable};
 use crate::signals::Signal::{self, *};
 use crate::signals::Signals;

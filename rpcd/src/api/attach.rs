@@ -13,7 +13,8 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use utoipa::{IntoParams, ToSchema};
 
-use super::jobs::{feed, launch, order, signal_request};
+use super::feeder::Feeder;
+use super::jobs::{launch, order, signal_request};
 use super::output::{self, JobId, JobPath, follow};
 use super::{
     Checked, Code, Exit, Job, Problem, Result, Shared, SignalRequest, Stream, TerminalSize,
@@ -160,8 +161,14 @@ async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower, close_s
     let (refusals, refused) = mpsc::channel(1);
     let (id, mut stop) = (follower.info.id.clone(), Stop::watch());
     let input = async {
-        while let Some(Ok(message)) = messages.next().await {
-            match obey(daemon, &id, message).await {
+        let mut feeder = Feeder::new(&daemon.jobs, &id);
+        while let Some(Ok(message)) = feeder.idle_until(messages.next()).await {
+            let done = match message {
+                Message::Binary(data) => feeder.feed(data).await.map_err(Problem::from),
+                Message::Text(text) => obey(daemon, &id, text.as_bytes()).await,
+                _ => Ok(()),
+            };
+            match done {
                 // The exit is on its way, and says all that there is to say.
                 Ok(()) | Err(Problem { code: Code::JobEnded, .. }) => {}
                 Err(problem) => drop(refusals.send(problem).await),
@@ -181,14 +188,9 @@ async fn relay(daemon: &Arc<Daemon>, socket: Socket, follower: Follower, close_s
     }
 }
 
-async fn obey(daemon: &Daemon, id: &str, message: Message) -> Result<()> {
-    let control = match message {
-        Message::Binary(data) => return feed(daemon, id, data).await,
-        Message::Text(text) => Control::parse(text.as_bytes())?,
-        _ => return Ok(()),
-    };
+async fn obey(daemon: &Daemon, id: &str, control: &[u8]) -> Result<()> {
     let id = id.to_owned();
-    let done = match control {
+    let done = match Control::parse(control)? {
         Control::Resize(size) => order(daemon, Resize { id, size: size.into() }).await,
         Control::Signal(request) => order(daemon, signal_request(id, &request.signal)?).await,
         Control::CloseStdin => order(daemon, CloseStdin { id }).await,

@@ -16,6 +16,7 @@ use ipc::jobs::{
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
+use super::feeder::Feeder;
 use super::output::{self, JobId, JobPath};
 use super::{
     Binary, Checked, Follow, Job, JobList, JobResult, NewJob, Problem, Result, Shared,
@@ -24,8 +25,6 @@ use super::{
 use crate::caller::Caller;
 use crate::daemon::Daemon;
 use crate::jobs::{Follower, signal_number, timeout};
-
-const STDIN_PIECE_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -179,21 +178,15 @@ pub async fn write_stdin(
     let written = async {
         // An empty write gives an empty body the same errors as any other.
         order(&daemon, Write { id: id.clone(), data: Bytes::new() }).await?;
-        while let Some(data) = body.next().await {
-            feed(&daemon, &id, data.map_err(Problem::invalid)?).await?;
+        let mut feeder = Feeder::new(&daemon.jobs, &id);
+        while let Some(data) = feeder.idle_until(body.next()).await {
+            feeder.feed(data.map_err(Problem::invalid)?).await?;
         }
         Ok(StatusCode::NO_CONTENT)
     };
     let written = written.await;
     drain(body);
     written
-}
-
-pub async fn feed(daemon: &Daemon, id: &str, data: Bytes) -> Result<()> {
-    for piece in data.chunks(STDIN_PIECE_BYTES) {
-        order(daemon, Write { id: id.to_owned(), data: data.slice_ref(piece) }).await?;
-    }
-    Ok(())
 }
 
 /// Close a job's stdin

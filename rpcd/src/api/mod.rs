@@ -10,6 +10,7 @@ mod document;
 mod download;
 mod edit;
 mod excerpt;
+mod feeder;
 mod file_path;
 mod file_types;
 mod files;

@@ -20,7 +20,7 @@ pub async fn lines(jobs: &Jobs) -> Reply<String> {
 
     let name = "computerd_jobs_ended_total";
     text += &format!("# TYPE {name} counter\n");
-    for (reason, count) in Reason::NAMES.into_iter().zip(figures.ended) {
+    for (reason, count) in Reason::ALL.into_iter().zip(figures.ended) {
         text += &format!("{name}{{{LABEL},reason=\"{reason}\"}} {count}\n");
     }
 
