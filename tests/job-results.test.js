@@ -88,6 +88,31 @@ test("output that has left the log is counted, unless only later lines are wante
   assert.match((await cli("logs", "j")).stderr, new RegExp(`first ${missingBytes} bytes`));
 });
 
+test("any part of a long log of both streams is exact", async (t) => {
+  const { complete, output, result } = await start(t);
+  await complete({ id: "j", source: "seq 300000 >&2; seq 600000; sleep 0.1; echo a >&2; sleep 0.1; echo b" });
+  const [all, stdout] = [await output("j"), `${numbers(1, 600_000)}b\n`];
+  const last = (text, lines) =>
+    `${text
+      .split("\n")
+      .slice(-lines - 1)
+      .join("\n")}`;
+  for (const lines of [3, 20_000, 400_000, 700_000]) {
+    for (const follow of [true, false])
+      assert((await output("j", `?tail=${lines}&follow=${follow}`)) === last(all, lines));
+    assert((await output("j", `?tail=${lines}&stream=stdout`)) === last(stdout, lines));
+  }
+  assert.equal(await output("j", "?tail=2&stream=stderr"), "300000\na\n");
+  for (const from of [0, 5, 1_000_003, stdout.length - 21]) {
+    const [rest, cut] = [stdout.slice(from), stdout.length - from - 20];
+    const part = await result("j", `?maxOutputBytes=20&stdoutFrom=${from}`);
+    assert.equal(part.stdout, `${rest.slice(0, 10).replace(/\n?$/, "\n")}[${cut} bytes left out]\n${rest.slice(-10)}`);
+    assert.deepEqual([part.stdoutCutBytes, part.stdoutBytes], [cut, stdout.length]);
+  }
+  const { stdout: end, stderr, stdoutCutBytes } = await result("j", "?maxOutputBytes=20&tail=2");
+  assert.deepEqual([end, stderr, stdoutCutBytes], ["600000\nb\n", "300000\na\n", stdout.length - 9]);
+});
+
 test("a control message with a wrong type names its field", async (t) => {
   const { daemon, begin } = await start(t);
   await begin({ id: "j", argv: ["cat"], terminal: { rows: 1, columns: 1 } });

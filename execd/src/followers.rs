@@ -10,12 +10,13 @@ use std::os::fd::AsFd;
 use bytes::Bytes;
 use ipc::Channel;
 use ipc::frame::Outgoing;
-use ipc::jobs::{Error, Event, Outcome, Position, Reply, Update};
+use ipc::jobs::{Error, Event, Outcome, Position, Reply, Selection, Update};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::log::{Cursor, Log, Stream};
+use crate::log::{Cursor, Log, Logged, Stream};
 use crate::record::Record;
 use crate::reply::refuse;
+use crate::selector::Selector;
 
 const MAX_FOLLOWERS: usize = 1024;
 
@@ -23,7 +24,7 @@ const MAX_FOLLOWERS: usize = 1024;
 pub enum Wanted {
     From(Position),
     /// What the log holds now.
-    Snapshot,
+    Snapshot(Selection),
 }
 
 struct Follower {
@@ -32,7 +33,7 @@ struct Follower {
     cursor: Cursor,
     /// It was told that events up to this seq may be missing.
     known_gaps_to: u64,
-    is_snapshot: bool,
+    snapshot: Option<Selector>,
     has_room: bool,
     /// Its last update is in `unsent`.
     is_finished: bool,
@@ -42,7 +43,7 @@ struct Follower {
 pub struct Followers {
     active: Vec<Follower>,
     /// These are sent nothing until the job ends.
-    awaiting_end: Vec<Channel>,
+    awaiting_end: Vec<(Channel, Selection)>,
 }
 
 impl Followers {
@@ -60,26 +61,29 @@ impl Followers {
                 (Cursor::after(info.last_seq), 0)
             }
             Wanted::From(Position::Tail) => (log.end(), 0),
-            Wanted::From(Position::Oldest) | Wanted::Snapshot => {
+            Wanted::From(Position::Oldest) | Wanted::Snapshot(_) => {
                 (Cursor::after(0), log.whole_after())
             }
         };
         let Ok(reply) = Outgoing::new(&Reply::Ok(info)) else { return };
-        let is_snapshot = matches!(wanted, Wanted::Snapshot);
+        let snapshot = match wanted {
+            Wanted::Snapshot(selection) => Some(Selector::new(selection, log)),
+            Wanted::From(_) => None,
+        };
         self.active.push(Follower {
             call,
             unsent: [reply].into(),
             cursor,
             known_gaps_to,
-            is_snapshot,
+            snapshot,
             has_room: true,
             is_finished: false,
         });
     }
 
-    pub fn add_at_end(&mut self, call: Channel) {
+    pub fn add_at_end(&mut self, call: Channel, selection: Selection) {
         let admitted = self.admit(call);
-        self.awaiting_end.extend(admitted);
+        self.awaiting_end.extend(admitted.map(|call| (call, selection)));
     }
 
     fn admit(&self, call: Channel) -> Option<Channel> {
@@ -90,7 +94,7 @@ impl Followers {
         None
     }
 
-    pub fn take_awaiting_end(&mut self) -> Vec<Channel> {
+    pub fn take_awaiting_end(&mut self) -> Vec<(Channel, Selection)> {
         std::mem::take(&mut self.awaiting_end)
     }
 
@@ -100,7 +104,7 @@ impl Followers {
 
     /// While a snapshot is being taken, the log must stand still.
     pub fn hold_the_log(&self) -> bool {
-        self.active.iter().any(|follower| follower.is_snapshot && !follower.is_finished)
+        self.active.iter().any(|follower| follower.snapshot.is_some() && !follower.is_finished)
     }
 
     /// The fastest sets the pace. After [`advance`](Self::advance), one with nothing unsent is up to date.
@@ -121,7 +125,7 @@ impl Followers {
     /// Offers the output that has just been logged.
     pub fn offer(&mut self, stream: Stream, output: Bytes, log: &Log) {
         let seq = log.last_seq();
-        let update = Ok(output_update(seq, stream, output));
+        let update = Ok(output_update(seq, 0, stream, output));
         for follower in &mut self.active {
             if follower.has_room
                 && follower.cursor.next_seq == seq
@@ -134,7 +138,7 @@ impl Followers {
 
     /// Ends every stream here, without an exit.
     pub fn dismiss(&mut self) {
-        self.awaiting_end.drain(..).for_each(|call| refuse(&call, Error::Unknown));
+        self.awaiting_end.drain(..).for_each(|(call, _)| refuse(&call, Error::Unknown));
         self.active.retain_mut(|follower| {
             follower.is_finished || follower.finish(Ok(Update::Disposed)).is_ok()
         });
@@ -153,7 +157,8 @@ impl Followers {
             true => PollFd::new(&follower.call, PollFlags::empty()),
             false => PollFd::new(&follower.call, PollFlags::OUT),
         });
-        active.chain(self.awaiting_end.iter().map(|call| PollFd::new(call, PollFlags::empty())))
+        active
+            .chain(self.awaiting_end.iter().map(|(call, _)| PollFd::new(call, PollFlags::empty())))
     }
 
     /// `events` are the results for [`poll_fds`](Self::poll_fds).
@@ -188,9 +193,13 @@ impl Follower {
         if log.whole_after() > self.known_gaps_to && self.cursor.next_seq <= log.whole_after() {
             return self.finish(Err(Error::Truncated));
         }
-        match log.next(&mut self.cursor) {
-            Ok(Some(next)) => {
-                return self.queue(&Ok(output_update(next.seq, next.stream, next.output.into())));
+        let next = match &mut self.snapshot {
+            Some(selector) => selector.next(log, &mut self.cursor),
+            None => log.next(&mut self.cursor).map(|next| Some((0, next?))),
+        };
+        match next {
+            Ok(Some((skipped_bytes, Logged { seq, stream, output }))) => {
+                return self.queue(&Ok(output_update(seq, skipped_bytes, stream, output.into())));
             }
             Ok(None) if self.cursor.next_seq <= log.last_seq() => self.cursor = log.end(),
             Ok(None) => {}
@@ -208,10 +217,10 @@ impl Follower {
                 _ => log.last_seq() + 1,
             };
             if self.cursor.next_seq <= seq {
-                self.queue(&Ok(Update::Event { seq, event: Event::Exit(exit) }))?;
+                self.queue(&Ok(Update::Event { seq, skipped_bytes: 0, event: Event::Exit(exit) }))?;
             }
         }
-        if header.exit.is_some() || self.is_snapshot {
+        if header.exit.is_some() || self.snapshot.is_some() {
             self.finish(Ok(Update::End))?;
         }
         Ok(())
@@ -228,10 +237,10 @@ impl Follower {
     }
 }
 
-fn output_update(seq: u64, stream: Stream, output: Bytes) -> Update {
+fn output_update(seq: u64, skipped_bytes: u64, stream: Stream, output: Bytes) -> Update {
     let event = match stream {
         Stream::Stdout => Event::Stdout(output),
         Stream::Stderr => Event::Stderr(output),
     };
-    Update::Event { seq, event }
+    Update::Event { seq, skipped_bytes, event }
 }

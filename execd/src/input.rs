@@ -150,6 +150,7 @@ impl Input {
                     match written {
                         Ok(()) => {}
                         Err(Errno::AGAIN | Errno::INTR) => return,
+                        Err(Errno::PIPE) => return self.abandon(Error::BrokenPipe),
                         Err(errno) => return self.abandon(failed(errno)),
                     }
                 }

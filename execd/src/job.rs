@@ -195,8 +195,8 @@ impl Job<'_> {
         let (record, door) = (&mut self.record, &mut self.door);
         let recorded = self.tools.registry.end(record, door, &exit, self.processes.any_left());
         self.check_record(recorded);
-        for call in self.followers.take_awaiting_end() {
-            self.follow(call, Wanted::Snapshot);
+        for (call, selection) in self.followers.take_awaiting_end() {
+            self.follow(call, Wanted::Snapshot(selection));
         }
         self.followers.advance(&self.record);
         audit::ended(&self.record.header, &exit);
@@ -220,8 +220,10 @@ impl Job<'_> {
         let ended = self.has_ended();
         match request {
             Request::Follow(Follow { from, .. }) => self.follow(call, Wanted::From(from)),
-            Request::Read(Read { at_end: true, .. }) if !ended => self.followers.add_at_end(call),
-            Request::Read(_) => self.follow(call, Wanted::Snapshot),
+            Request::Read(Read { at_end: true, selection, .. }) if !ended => {
+                self.followers.add_at_end(call, selection)
+            }
+            Request::Read(Read { selection, .. }) => self.follow(call, Wanted::Snapshot(selection)),
             Request::Signal(Signal { signal, .. }) => {
                 let sent = self.processes.signal(signal, &self.tools.child_exits);
                 self.settle();

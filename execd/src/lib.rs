@@ -35,6 +35,7 @@ mod registry;
 mod reply;
 mod roster;
 mod route;
+mod selector;
 mod start;
 mod strays;
 mod sys;

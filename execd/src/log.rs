@@ -119,16 +119,23 @@ pub struct Growth {
 }
 
 /// A reader's place.
-#[derive(Clone, Copy)]
 pub struct Cursor {
     pub next_seq: u64,
     /// No event before these is wanted.
     offsets: [u64; 2],
+    /// An offset in each ring and the bytes there, so that small events do not each cost a read.
+    ahead: [(u64, Vec<u8>); 2],
 }
 
 impl Cursor {
     pub fn after(seq: u64) -> Self {
-        Self { next_seq: seq.saturating_add(1), offsets: [0; 2] }
+        Self { next_seq: seq.saturating_add(1), offsets: [0; 2], ahead: Default::default() }
+    }
+
+    /// Moves past the event that [`Log::seek`] has found.
+    pub fn pass(&mut self, stream: Stream, prefix: Prefix) {
+        self.offsets[stream as usize] += PREFIX_BYTES + prefix.length;
+        self.next_seq = prefix.seq + 1;
     }
 }
 
@@ -140,9 +147,18 @@ pub struct Logged {
 }
 
 #[derive(Clone, Copy)]
-struct Prefix {
-    seq: u64,
-    length: u64,
+pub struct Prefix {
+    pub seq: u64,
+    pub length: u64,
+}
+
+impl Prefix {
+    fn read(fill: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<Self> {
+        let mut bytes = [0; 16];
+        fill(&mut bytes[..PREFIX_BYTES as usize])?;
+        let both = u128::from_le_bytes(bytes);
+        Ok(Self { seq: both as u64, length: (both >> 64) as u64 })
+    }
 }
 
 pub struct Log {
@@ -186,7 +202,7 @@ impl Log {
 
     /// The place after the latest event.
     pub fn end(&self) -> Cursor {
-        Cursor { next_seq: self.last_seq() + 1, offsets: self.extent.rings.map(|ring| ring.end) }
+        Cursor { offsets: self.extent.rings.map(|ring| ring.end), ..Cursor::after(self.last_seq()) }
     }
 
     /// Drops all output, and gives back the room that it took.
@@ -269,9 +285,8 @@ impl Log {
         if needed <= ring.growth || to == ring.growth || !grant(Growth { from: ring.growth, to }) {
             return Ok(());
         }
-        while let oldest = self.extent.rings[stream as usize].oldest
-            && oldest < lap_start
-            && let Some(prefix) = self.prefix_at(stream, oldest)?
+        while self.extent.rings[stream as usize].oldest < lap_start
+            && let Some((_, prefix)) = self.oldest(stream)?
         {
             self.drop_oldest(stream, prefix);
         }
@@ -293,10 +308,11 @@ impl Log {
         let ring = rings[stream as usize];
         if !ring.has_room_for(length) || (cap.is_per_stream && ring.held_bytes + length > cap.bytes)
         {
-            return Ok(self.prefix_at(stream, ring.oldest)?.map(|prefix| (stream, prefix)));
+            return self.oldest(stream);
         }
         if !cap.is_per_stream && rings[0].held_bytes + rings[1].held_bytes + length > cap.bytes {
-            return self.seek(&mut Cursor::after(0));
+            let both = [self.oldest(Stream::Stdout)?, self.oldest(Stream::Stderr)?];
+            return Ok(both.into_iter().flatten().min_by_key(|(_, prefix)| prefix.seq));
         }
         Ok(None)
     }
@@ -308,40 +324,74 @@ impl Log {
     /// The first event at or after `cursor`, which moves past it.
     pub fn next(&self, cursor: &mut Cursor) -> io::Result<Option<Logged>> {
         let Some((stream, prefix)) = self.seek(cursor)? else { return Ok(None) };
-        let offset = &mut cursor.offsets[stream as usize];
-        let mut output = vec![0; prefix.length as usize];
-        self.read(stream, *offset + PREFIX_BYTES, &mut output)?;
-        *offset += PREFIX_BYTES + prefix.length;
-        cursor.next_seq = prefix.seq + 1;
+        let mut output = Vec::new();
+        self.take(cursor, stream, prefix, &mut output)?;
         Ok(Some(Logged { seq: prefix.seq, stream, output }))
     }
 
-    fn seek(&self, cursor: &mut Cursor) -> io::Result<Option<(Stream, Prefix)>> {
+    /// Appends the event that [`seek`](Self::seek) has found to `output`, and moves past it.
+    pub fn take(
+        &self,
+        cursor: &mut Cursor,
+        stream: Stream,
+        prefix: Prefix,
+        output: &mut Vec<u8>,
+    ) -> io::Result<()> {
+        let start = output.len();
+        output.resize(start + prefix.length as usize, 0);
+        self.read_at(cursor, stream, PREFIX_BYTES, &mut output[start..])?;
+        cursor.pass(stream, prefix);
+        Ok(())
+    }
+
+    /// Moves `cursor` to the first event at or after it.
+    pub fn seek(&self, cursor: &mut Cursor) -> io::Result<Option<(Stream, Prefix)>> {
         let mut first: Option<(Stream, Prefix)> = None;
-        for stream in STREAMS {
-            let offset = &mut cursor.offsets[stream as usize];
-            *offset = self.extent.rings[stream as usize].oldest.max(*offset);
-            while let Some(prefix) = self.prefix_at(stream, *offset)? {
+        for (index, stream) in STREAMS.into_iter().enumerate() {
+            let ring = &self.extent.rings[index];
+            cursor.offsets[index] = ring.oldest.max(cursor.offsets[index]);
+            while cursor.offsets[index] < ring.end {
+                let prefix = Prefix::read(|bytes| self.read_at(cursor, stream, 0, bytes))?;
                 if prefix.seq >= cursor.next_seq {
                     first = first
                         .filter(|(_, first)| first.seq < prefix.seq)
                         .or(Some((stream, prefix)));
                     break;
                 }
-                *offset += PREFIX_BYTES + prefix.length;
+                cursor.offsets[index] += PREFIX_BYTES + prefix.length;
             }
         }
         Ok(first)
     }
 
-    fn prefix_at(&self, stream: Stream, offset: u64) -> io::Result<Option<Prefix>> {
-        if offset >= self.extent.rings[stream as usize].end {
-            return Ok(None);
+    fn oldest(&self, stream: Stream) -> io::Result<Option<(Stream, Prefix)>> {
+        let Ring { oldest, end, .. } = self.extent.rings[stream as usize];
+        let read = || Ok((stream, Prefix::read(|bytes| self.read(stream, oldest, bytes))?));
+        (oldest < end).then(read).transpose()
+    }
+
+    /// Reads from `distance` past the cursor. What is at an offset never changes, so a copy stays true.
+    fn read_at(
+        &self,
+        cursor: &mut Cursor,
+        stream: Stream,
+        distance: u64,
+        into: &mut [u8],
+    ) -> io::Result<()> {
+        let offset = cursor.offsets[stream as usize] + distance;
+        let (start, block) = &mut cursor.ahead[stream as usize];
+        if offset < *start || offset + into.len() as u64 > *start + block.len() as u64 {
+            let length =
+                self.extent.rings[stream as usize].end.saturating_sub(offset).min(BLOCK_BYTES);
+            if into.len() as u64 >= length {
+                return self.read(stream, offset, into);
+            }
+            let mut next = vec![0; length as usize];
+            self.read(stream, offset, &mut next)?;
+            (*start, *block) = (offset, next);
         }
-        let mut bytes = [0; 16];
-        self.read(stream, offset, &mut bytes[..PREFIX_BYTES as usize])?;
-        let both = u128::from_le_bytes(bytes);
-        Ok(Some(Prefix { seq: both as u64, length: (both >> 64) as u64 }))
+        into.copy_from_slice(&block[(offset - *start) as usize..][..into.len()]);
+        Ok(())
     }
 
     /// `UnexpectedEof` if another process has discarded the output.

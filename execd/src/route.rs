@@ -116,7 +116,7 @@ fn list(registry: &Registry<'_>, call: &mut Channel) -> io::Result<()> {
 fn serve_ended(registry: &Registry<'_>, mut record: Record, request: Request, call: Channel) {
     let wanted = match request {
         Request::Follow(Follow { from, .. }) => Wanted::From(from),
-        Request::Read(_) => Wanted::Snapshot,
+        Request::Read(Read { selection, .. }) => Wanted::Snapshot(selection),
         Request::Dispose(_) => return answer::<Dispose>(&call, forget(registry, &mut record)),
         Request::CloseStdin(_) if record.header.stdin == StdinState::Closed => {
             return answer::<CloseStdin>(&call, Ok(()));

@@ -57,12 +57,42 @@ pub struct Follow {
     pub from: Position,
 }
 
-/// All that the log holds at one moment, gaps or not. The job is held back until it has been read.
+/// What the log holds at one moment, gaps or not. The job is held back until it has been read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Read {
     pub id: String,
     /// The moment is the job's end, and the caller does not set its pace meanwhile.
     pub at_end: bool,
+    pub selection: Selection,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Selection {
+    /// For stdout and stderr.
+    pub windows: [Window; 2],
+    /// A stream's consecutive events may come as one, with the last one's seq.
+    pub is_merged: bool,
+}
+
+impl Selection {
+    pub const ALL: Self = Self { windows: [Window::last(u64::MAX); 2], is_merged: true };
+}
+
+/// Selects the events that have any of these bytes.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Window {
+    /// An offset in the stream. If that has left the log, the oldest that has not.
+    pub from: u64,
+    /// How many bytes from there on.
+    pub head: u64,
+    /// How many at the stream's end.
+    pub tail: u64,
+}
+
+impl Window {
+    pub const fn last(tail: u64) -> Self {
+        Self { from: 0, head: 0, tail }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -140,6 +170,9 @@ pub enum Error {
     NoStdin,
     #[error("the job's stdin is closed")]
     StdinClosed,
+    /// By the job itself, during a write.
+    #[error("Broken pipe: the job has closed its stdin")]
+    BrokenPipe,
     #[error("the job has no terminal")]
     NoTerminal,
     /// The request itself is wrong.
@@ -346,6 +379,8 @@ pub enum Position {
 pub enum Update {
     Event {
         seq: u64,
+        /// How much of its stream a [`Selection`] has left out just before it.
+        skipped_bytes: u64,
         event: Event,
     },
     End,

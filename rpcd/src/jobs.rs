@@ -78,7 +78,7 @@ impl Follower {
             match self.call.item().await {
                 Ok(update) => {
                     return Ok(match update? {
-                        Update::Event { seq, event } => {
+                        Update::Event { seq, event, .. } => {
                             (self.at, self.resumed) = (Position::After(seq), false);
                             Some((seq, event))
                         }

@@ -205,12 +205,19 @@ async fn send_output<S: Sink<Message> + Unpin>(
     stop: &mut Stop,
 ) -> std::result::Result<(), S::Error> {
     sink.send(Notice::Job(follower.info.clone().into()).message()).await?;
+    let mut is_unflushed = false;
     loop {
         let update = tokio::select! {
-            update = output::next(&mut follower) => update,
+            biased;
             () = stop.begun() => Err(Problem::new(Code::Stopping, stop::REASON)),
             Some(problem) = refused.recv() => {
                 sink.send(Notice::Error(problem).message()).await?;
+                continue;
+            }
+            update = output::next(&mut follower) => update,
+            // Last, so that small events which have already come share a write.
+            flushed = sink.flush(), if is_unflushed => {
+                is_unflushed = flushed.map(|()| false)?;
                 continue;
             }
         };
@@ -223,6 +230,7 @@ async fn send_output<S: Sink<Message> + Unpin>(
             Ok(None) => return Ok(()),
             Err(problem) => return sink.send(Notice::Error(problem).message()).await,
         };
-        sink.send(OutputFrame { stream, seq, bytes: &bytes }.message()).await?;
+        sink.feed(OutputFrame { stream, seq, bytes: &bytes }.message()).await?;
+        is_unflushed = true;
     }
 }

@@ -47,6 +47,16 @@ impl Excerpt {
         }
     }
 
+    /// Counts output that is not pushed. More than the excerpt holds must follow, and unless it is of
+    /// last lines, must also have come before.
+    pub fn leave_out(&mut self, bytes: u64) {
+        if bytes > 0 {
+            self.trim();
+            self.cut_to(self.bytes.len());
+            (self.cut_bytes, self.is_partial) = (self.cut_bytes + bytes, true);
+        }
+    }
+
     pub fn trim(&mut self) {
         if let Some(start) = self.last_lines.and_then(|lines| start_of_last(lines, &self.bytes)) {
             self.cut_to(start);
@@ -154,6 +164,20 @@ mod tests {
             prop_assert_eq!(kept.is_partial, text.len() > most);
             prop_assert!(kept.is_utf8() && kept.bytes.len() <= most);
             prop_assert!(kept.bytes.len() + 3 >= most.min(text.len()));
+        }
+
+        #[test]
+        fn a_middle_that_is_left_out_changes_nothing(
+            text in "[aé€😀\n]{30,90}", most in 0..14usize, lines in prop::option::of(0..5usize),
+        ) {
+            let (head, end) = (if lines.is_none() { most + 1 } else { 0 }, text.len() - most - 1);
+            let mut kept = Excerpt::new(most, lines, 0);
+            kept.push(&text.as_bytes()[..head]);
+            kept.leave_out((end - head) as u64);
+            kept.push(&text.as_bytes()[end..]);
+            kept.trim();
+            let whole = excerpt(&text, usize::MAX, most, lines);
+            prop_assert_eq!((kept.text(), kept.cut_bytes), (whole.text(), whole.cut_bytes));
         }
 
         #[test]

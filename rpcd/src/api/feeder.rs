@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use ipc::call::Calling;
-use ipc::jobs::{BorrowStdin, Recall, Reply, Write};
+use ipc::jobs::{BorrowStdin, Error, Recall, Reply, Write};
 use nix::fcntl::{FcntlArg, fcntl};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
@@ -60,14 +60,14 @@ impl<'a> Feeder<'a> {
     /// Returns when the job's input has taken all of `data`.
     pub async fn feed(&mut self, mut data: Bytes) -> Reply<()> {
         while !data.is_empty() {
-            let mut piece = data.split_to(data.len().min(PIECE_BYTES));
-            if let Some(loan) = self.borrow().await? {
-                // A task, so that a piece is finished although its client leaves, as in a call.
-                let written = tokio::spawn(loan.write(piece)).await;
-                (self.loan, piece) = written.map_err(|error| lost(error.into()))??;
-            }
-            if !piece.is_empty() {
-                self.jobs.ask(Write { id: self.id.to_owned(), data: piece }).await?;
+            let piece = data.split_to(data.len().min(PIECE_BYTES));
+            match self.borrow().await? {
+                Some(loan) => {
+                    // A task, so that a piece is finished although its client leaves, as in a call.
+                    let written = tokio::spawn(loan.write(piece)).await;
+                    self.loan = written.map_err(|error| lost(error.into()))??;
+                }
+                None => self.jobs.ask(Write { id: self.id.to_owned(), data: piece }).await?,
             }
         }
         Ok(())
@@ -89,8 +89,8 @@ impl<'a> Feeder<'a> {
 }
 
 impl Loan {
-    /// Gives the loan, unless it is over, and what the pipe refused. The keeper can tell why it did.
-    async fn write(mut self, mut piece: Bytes) -> Reply<(Option<Self>, Bytes)> {
+    /// Gives the loan, unless it was recalled.
+    async fn write(mut self, mut piece: Bytes) -> Reply<Option<Self>> {
         if piece.len() > USUAL_PIPE_BYTES && !std::mem::replace(&mut self.is_widened, true) {
             // The user's quota for pipes may be used up, and a small one works too.
             fcntl(&self.pipe, FcntlArg::F_SETPIPE_SZ(PIECE_BYTES as i32)).ok();
@@ -103,12 +103,9 @@ impl Loan {
                     let Recall = item.map_err(lost)??;
                     is_recalled = true;
                 }
-                written = self.pipe.write(&piece) => match written {
-                    Ok(count) => piece.advance(count),
-                    Err(_) => return Ok((None, piece)),
-                },
+                written = self.pipe.write(&piece) => piece.advance(written.or(Err(Error::BrokenPipe))?),
             }
         }
-        Ok(((!is_recalled).then_some(self), piece))
+        Ok((!is_recalled).then_some(self))
     }
 }

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ipc::jobs::{Error, Event, Info, Outcome, Position, Read, Update};
+use ipc::jobs::{Error, Event, Info, Outcome, Position, Read, Selection, Update, Window};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -22,7 +22,15 @@ use crate::jobs::{Follower, lost};
 
 const LOST: &str = "the job's keeper was killed, so the end of its output may be missing";
 
-type Events = BoxStream<'static, Result<(u64, Event)>>;
+/// How far back to look for the last lines, until they are found.
+const LOOK_BACK_BYTES: [u64; 3] = [64 << 10, 2 << 20, u64::MAX];
+
+pub struct Logged {
+    pub seq: u64,
+    /// Of its stream, just before it.
+    pub skipped_bytes: u64,
+    pub event: Event,
+}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -62,6 +70,12 @@ pub struct OutputQuery {
     /// Start with only this many lines of the output so far.
     #[param(format = "uint32")]
     tail: Option<u32>,
+}
+
+impl OutputQuery {
+    fn missing_bytes(&self, info: &Info) -> u64 {
+        if self.after.is_none() { missing_bytes(info, self.stream) } else { 0 }
+    }
 }
 
 fn yes() -> bool {
@@ -111,35 +125,31 @@ pub async fn output(
     Checked(Query(query)): Checked<Query<OutputQuery>>,
 ) -> Result<Response> {
     let OutputQuery { after, stream: only, partial, .. } = query;
-    // It comes first, so that nothing is lost between the last lines and what follows them.
-    let later = match query.follow && query.tail.is_some() {
-        true => Some(daemon.jobs.follow(id.clone(), Position::Tail).await?),
-        false => None,
-    };
-    let (info, events) = if query.follow && later.is_none() {
+    let mut missing = None;
+    let (info, bytes) = if let Some(lines) = query.tail {
+        // It comes first, so that nothing is lost between the last lines and what follows them.
+        let later = match query.follow {
+            true => Some(daemon.jobs.follow(id.clone(), Position::Tail).await?),
+            false => None,
+        };
+        let last = later.as_ref().map_or(u64::MAX, |later| later.info.last_seq);
+        let (info, excerpt) = last_lines(&daemon, &id, &query, lines, last).await?;
+        missing = Some(if excerpt.is_partial { excerpt.cut_bytes } else { 0 });
+        let later = bytes_of(stream::iter(later).flat_map(updates), only, partial);
+        (info, stream::iter([Ok(Bytes::from_owner(excerpt))]).chain(later).boxed())
+    } else if query.follow {
         let follower = follow(&daemon, id, after).await?;
-        (follower.info.clone(), updates(follower).boxed())
+        (follower.info.clone(), bytes_of(updates(follower), only, partial).boxed())
     } else {
-        logged(&daemon, id, false).await?
+        let selection = Selection { windows: windows(only, u64::MAX), is_merged: after.is_none() };
+        let (info, events) = logged(&daemon, Read { id, at_end: false, selection }).await?;
+        let events = events.try_filter(move |logged| std::future::ready(Some(logged.seq) > after));
+        (info, bytes_of(events.map_ok(|it| (it.seq, it.event)), only, partial).boxed())
     };
     if after.is_some_and(|after| after < info.whole_after) {
         return Err(Error::Truncated.into());
     }
-    let mut missing = if after.is_none() { missing_bytes(&info, only) } else { 0 };
-    let last = later.as_ref().map_or(u64::MAX, |later| later.info.last_seq);
-    let events =
-        events.try_filter(move |&(seq, _)| std::future::ready(Some(seq) > after && seq <= last));
-    let mut bytes = bytes_of(events, only, partial).boxed();
-    if let Some(lines) = query.tail {
-        let mut excerpt = Excerpt::new(MAX_BYTES, Some(lines as usize), missing);
-        while let Some(output) = bytes.try_next().await? {
-            excerpt.push(&output);
-        }
-        excerpt.trim();
-        missing = if excerpt.is_partial { excerpt.cut_bytes } else { 0 };
-        let later = bytes_of(stream::iter(later).flat_map(updates), only, partial);
-        bytes = stream::iter([Ok(Bytes::from_owner(excerpt))]).chain(later).boxed();
-    }
+    let missing = missing.unwrap_or_else(|| query.missing_bytes(&info));
     if missing > 0 && !query.partial {
         return Err(incomplete(format_args!("the first {missing} bytes have left the log")));
     }
@@ -148,6 +158,46 @@ pub async fn output(
     }
     let header = [("computerd-missing-bytes", missing.to_string())];
     Ok((header, INERT_BYTES, Body::from_stream(bytes)).into_response())
+}
+
+/// Of the output up to the seq `last`.
+async fn last_lines(
+    daemon: &Daemon,
+    id: &str,
+    query: &OutputQuery,
+    lines: u32,
+    last: u64,
+) -> Result<(Info, Excerpt)> {
+    let begin = |missing| Excerpt::new(MAX_BYTES, Some(lines as usize), missing);
+    for tail in LOOK_BACK_BYTES {
+        let is_merged = query.after.is_none() && !query.follow;
+        let selection = Selection { windows: windows(query.stream, tail), is_merged };
+        let (info, mut events) =
+            logged(daemon, Read { id: id.into(), at_end: false, selection }).await?;
+        let (mut excerpt, mut is_whole) = (begin(query.missing_bytes(&info)), true);
+        while let Some(Logged { seq, skipped_bytes, event }) = events.try_next().await? {
+            // What came before has gaps.
+            if skipped_bytes > 0 {
+                (excerpt, is_whole) = (begin(skipped_bytes), false);
+            }
+            if let Event::Stdout(output) | Event::Stderr(output) = event
+                && Some(seq) > query.after
+                && seq <= last
+            {
+                excerpt.push(&output);
+            }
+        }
+        excerpt.trim();
+        if is_whole || !excerpt.is_partial {
+            return Ok((info, excerpt));
+        }
+    }
+    Err(Error::Failed("the log was not given whole".into()).into())
+}
+
+fn windows(only: Option<Stream>, tail: u64) -> [Window; 2] {
+    let is_wanted = |stream| only.is_none_or(|only| only == stream);
+    [Stream::Stdout, Stream::Stderr].map(|it| Window::last(if is_wanted(it) { tail } else { 0 }))
 }
 
 fn missing_bytes(info: &Info, of: Option<Stream>) -> u64 {
@@ -166,12 +216,16 @@ pub async fn follow(daemon: &Daemon, id: String, after: Option<u64>) -> Result<F
     Ok(daemon.jobs.follow(id, after.map_or(Position::Oldest, Position::After)).await?)
 }
 
-/// What the log holds now, or at the job's end.
-pub async fn logged(daemon: &Daemon, id: String, at_end: bool) -> Result<(Info, Events)> {
-    let (info, call) = daemon.jobs.open(Read { id, at_end }).await?;
+pub async fn logged(
+    daemon: &Daemon,
+    read: Read,
+) -> Result<(Info, BoxStream<'static, Result<Logged>>)> {
+    let (info, call) = daemon.jobs.open(read).await?;
     let events = stream::try_unfold(call, |mut call| async move {
         match call.item().await.map_err(lost)?? {
-            Update::Event { seq, event } => Ok(Some(((seq, event), call))),
+            Update::Event { seq, skipped_bytes, event } => {
+                Ok(Some((Logged { seq, skipped_bytes, event }, call)))
+            }
             Update::End => Ok(None),
             Update::Disposed => Err(deleted()),
         }

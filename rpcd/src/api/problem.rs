@@ -111,7 +111,7 @@ impl From<jobs::Error> for Problem {
             jobs::Error::Truncated => Code::OutputGone,
             jobs::Error::Ended => Code::JobEnded,
             jobs::Error::NoStdin => Code::NoStdin,
-            jobs::Error::StdinClosed => Code::StdinClosed,
+            jobs::Error::StdinClosed | jobs::Error::BrokenPipe => Code::StdinClosed,
             jobs::Error::NoTerminal => Code::NoTerminal,
             jobs::Error::Invalid(_) => Code::InvalidRequest,
             jobs::Error::Unenforceable(_) => Code::LimitUnenforceable,

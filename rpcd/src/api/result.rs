@@ -6,12 +6,12 @@ use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
 use axum::response::Response;
 use futures_util::TryStreamExt;
-use ipc::jobs::{Event, Info};
+use ipc::jobs::{Event, Info, Read, Selection, Window};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::excerpt::{DEFAULT_BYTES, Excerpt, MAX_BYTES};
-use super::output::{self, JobId, JobPath};
+use super::output::{self, JobId, JobPath, Logged};
 use super::{Checked, Code, Exit, Problem, Result, Shared};
 use crate::jobs::Follower;
 use crate::stop::{self, Stop};
@@ -65,17 +65,29 @@ pub async fn result(
     Checked(Query(query)): Checked<Query<ResultQuery>>,
 ) -> Result<Response> {
     let most_bytes = most_bytes(query.max_output_bytes)?;
+    // With a byte more, the excerpt sees where it has to cut.
+    let tail = most_bytes as u64 + 1;
+    let head = if query.tail.is_none() { tail } else { 0 };
+    let windows = [query.stdout_from, query.stderr_from].map(|from| Window {
+        from: from.unwrap_or(0),
+        head,
+        tail,
+    });
+    let read = |at_end| {
+        let selection = Selection { windows, is_merged: true };
+        output::logged(&daemon, Read { id: id.clone(), at_end, selection })
+    };
     let at_end = match query.wait_ms {
         None | Some(0) => None,
-        wait_ms => within(wait_ms, output::logged(&daemon, id.clone(), true)).await?,
+        wait_ms => within(wait_ms, read(true)).await?,
     };
     let (info, mut events) = match at_end {
         Some(logged) => logged,
-        None => output::logged(&daemon, id, false).await?,
+        None => read(false).await?,
     };
     let mut gathered = Gathered::new(&info, most_bytes, &query);
-    while let Some((_, event)) = events.try_next().await? {
-        gathered.add(event);
+    while let Some(Logged { skipped_bytes, event, .. }) = events.try_next().await? {
+        gathered.add(skipped_bytes, event);
     }
     Ok(gathered.answer())
 }
@@ -90,7 +102,7 @@ pub async fn of(mut follower: Follower, most: usize, wait_ms: Option<u64>) -> Re
     let mut gathered = Gathered::new(&follower.info, most, &ResultQuery::default());
     let gather = async {
         while let Some((_, event)) = output::next(&mut follower).await? {
-            gathered.add(event);
+            gathered.add(0, event);
         }
         Ok(())
     };
@@ -138,14 +150,16 @@ impl Gathered {
         Self { id: info.id.clone(), streams, exit: None }
     }
 
-    fn add(&mut self, event: Event) {
+    fn add(&mut self, skipped_bytes: u64, event: Event) {
         let (stream, output) = match event {
             Event::Stdout(output) => (&mut self.streams[0], output),
             Event::Stderr(output) => (&mut self.streams[1], output),
             Event::Exit(exit) => return self.exit = Some(exit.into()),
         };
-        let skipped = stream.from.saturating_sub(stream.at).min(output.len() as u64);
-        stream.excerpt.push(&output[skipped as usize..]);
+        stream.at += skipped_bytes;
+        stream.excerpt.leave_out(stream.at.saturating_sub(stream.from).min(skipped_bytes));
+        let unwanted = stream.from.saturating_sub(stream.at).min(output.len() as u64);
+        stream.excerpt.push(&output[unwanted as usize..]);
         stream.at += output.len() as u64;
     }
 

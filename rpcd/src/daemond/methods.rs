@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use ipc::call::Calling;
 use ipc::control::Report;
-use ipc::jobs::{CloseStdin, Error, Info, Inspect, JobCall, Read, Reply, Signal, Write};
+use ipc::jobs::{CloseStdin, Error, Info, Inspect, JobCall, Read, Reply, Selection, Signal, Write};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -118,7 +118,7 @@ impl Job<'_> {
     }
 
     async fn open_log(&self, at_end: bool) -> Reply<(Info, Calling<Read>)> {
-        self.server.jobs.open(Read { id: self.id.clone(), at_end }).await
+        self.server.jobs.open(Read { id: self.id.clone(), at_end, selection: Selection::ALL }).await
     }
 
     async fn slot(&self) -> Option<OwnedSemaphorePermit> {

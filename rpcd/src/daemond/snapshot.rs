@@ -50,7 +50,7 @@ impl Snapshot {
         let mut snapshot = Self { _slot: slot, ..Self::empty(info.clone(), limit) };
         loop {
             match call.item().await.map_err(lost)?? {
-                Update::Event { seq, event } => snapshot.add(seq, &event),
+                Update::Event { seq, event, .. } => snapshot.add(seq, &event),
                 Update::End | Update::Disposed => return Ok(Self { info, ..snapshot }),
             }
         }
