@@ -1,19 +1,23 @@
 //! `computerd logs`.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::Args;
+use futures_util::future::OptionFuture;
 use http_body_util::BodyExt;
 use hyper::Method;
-use rpcd::api::job_path;
+use rpcd::api::{Stream, job_path};
 use rpcd::dial::Body;
 
 use crate::client::{Target, printable};
+use crate::printer::Printer;
 
-/// Without `--follow`, this much is read before any is shown, so that a pager holds no job back.
+/// So that a pager holds no job back.
 const READ_AHEAD_BYTES: usize = 256 << 20;
+/// With `--follow`, the reader is meant to set the job's pace.
+const FOLLOW_AHEAD_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
 pub struct Logs {
@@ -48,17 +52,24 @@ impl Logs {
         if let Some(missing @ 1..) = missing.and_then(|n| n.to_str().ok()?.parse::<u64>().ok()) {
             eprintln!("computerd: the first {missing} bytes of output have left the log");
         }
-        let (mut stdout, mut unshown) = (std::io::stdout(), Vec::new());
+        let most_bytes = if self.follow { FOLLOW_AHEAD_BYTES } else { READ_AHEAD_BYTES };
+        let (mut printer, mut printing, mut end) = (Printer::new()?, None, None);
         loop {
-            let frame = answer.frame().await.transpose();
-            let data = frame.as_ref().ok().and_then(|frame| frame.as_ref()?.data_ref());
-            unshown.extend_from_slice(data.map_or(&[], |data| data));
-            if self.follow || data.is_none() || unshown.len() > READ_AHEAD_BYTES {
-                stdout.write_all(&unshown).and_then(|()| stdout.flush())?;
-                unshown.clear();
+            if printing.is_none() && printer.queued_bytes() > 0 {
+                printing = Some(Box::pin(printer.print()));
             }
-            if frame.context("the output was cut short")?.is_none() {
-                return Ok(());
+            let reads = end.is_none() && printer.queued_bytes() < most_bytes;
+            tokio::select! {
+                biased;
+                Some(printed) = OptionFuture::from(printing.as_mut()) => {
+                    printing = None;
+                    printed?;
+                }
+                frame = answer.frame(), if reads => match frame {
+                    Some(Ok(frame)) => printer.queue(Stream::Stdout, frame.into_data().unwrap_or_default()),
+                    last => end = Some(last.transpose()),
+                },
+                else => return end.transpose().map(drop).context("the output was cut short"),
             }
         }
     }

@@ -8,6 +8,7 @@ mod job;
 mod logs;
 mod mcp;
 mod ports;
+mod printer;
 mod ps;
 mod relay;
 mod signals;

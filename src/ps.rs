@@ -5,12 +5,15 @@ use std::process::ExitCode;
 use std::time::{Duration, UNIX_EPOCH};
 
 use clap::Args;
+use futures_util::{StreamExt, stream};
 use indicatif::HumanBytes;
 use rpcd::api::{Job, JobList, JobState, Leftover, Reason, SignalRequest, job_path};
 
 use crate::client::{Target, printable};
 
 const HEADING: [&str; 7] = ["ID", "PID", "STATUS", "TIME", "CPU", "MEMORY", "COMMAND"];
+/// An answer may wait for processes to go.
+const SIGNALS_AT_ONCE: usize = 4;
 
 #[derive(Args)]
 pub struct Ps {
@@ -131,9 +134,12 @@ impl Kill {
         let (client, request) = (self.target.client()?, SignalRequest { signal: self.signal });
         rpcd::block_on(async {
             let mut status = ExitCode::SUCCESS;
-            for id in &self.ids {
-                if let Err(error) = client.post(&format!("{}/signal", job_path(id)), &request).await
-                {
+            let send =
+                async |id| (id, client.post(&format!("{}/signal", job_path(id)), &request).await);
+            let mut answers =
+                stream::iter(&self.ids).map(|id| send(id.as_str())).buffered(SIGNALS_AT_ONCE);
+            while let Some((id, answer)) = answers.next().await {
+                if let Err(error) = answer {
                     eprintln!("computerd: {id}: {error:#}");
                     status = ExitCode::FAILURE;
                 }

@@ -217,6 +217,25 @@ describe("cp", () => {
     assert.match((await attempt("computerd cp a d/a :")).stderr, /both become a/);
   });
 
+  test("many small files arrive as they would one by one", async (t) => {
+    const { daemon, local, attempt } = await start(t, { seed: "mkdir -m 750 to; ln -s to link; ln -s ../kept to/a" });
+    await local(`echo 1 > a; echo 2 > b; chmod 4711 b; touch -d @1000000000 b; ln -s a c; head -c 2M /dev/zero > d
+      computerd cp a b /proc/version c d :link; computerd cp a b :; computerd cp b a :${daemon.mount}/`);
+    assert.equal(
+      await daemon.sh("cat to/a to/b a b; cat /proc/version | cmp - to/version; ls"),
+      "1\n2\n1\n2\na\nb\nlink\nto\n",
+    );
+    const facts = "stat -c %a to; stat -c '%a %Y' to/b; readlink to/c; wc -c < to/d";
+    assert.equal(await daemon.sh(facts), "750\n711 1000000000\na\n2097152\n");
+    assert.equal(
+      await local("mkdir out; computerd cp :to/a :to/d :to/b :to/c out; cat out/a out/b out/c"),
+      "1\n2\n1\n",
+    );
+    await daemon.sh("rm b; mkdir b");
+    const { code, stderr } = await attempt("computerd cp a b :");
+    assert.deepEqual([code, /"b".*directory/.test(stderr)], [1, true], stderr);
+  });
+
   test("a symlink named as the destination is never replaced", async (t) => {
     const { daemon, local, attempt } = await start(t, { seed: "mkdir rel; ln -s rel current; echo new > f" });
     await local("echo x > x; computerd cp x :current; computerd cp x :current/y");
@@ -299,7 +318,7 @@ describe("in tmux", needs("tmux", "nano"), () => {
     await shows(/detached.*\nlocal>/);
     await tmux("resize-window", "-x", "80", "-y", "25");
     await type("clear; computerd attach shell; echo ended with $?; stty -g > after");
-    await shows(/^got\nremote>\s*$/m);
+    await shows(/^got\nremote>$(?![\s\S]*local>)/m);
     await type("until [ \"$(stty size)\" = '25 80' ]; do sleep .05; done; echo kept: $kept; exit 5");
     await shows(/^kept: yes\nended with 5\nlocal>/m);
     await local("cmp before after");

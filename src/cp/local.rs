@@ -5,6 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, anyhow};
+use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use hyper::body::{Buf, Bytes};
 use rpcd::api::{FileInfo, FileKind};
@@ -16,7 +18,7 @@ use tokio::sync::mpsc;
 use super::pack::mtime_ms;
 use super::remote::Remote;
 use super::unpack::{place, unpack};
-use super::{Landing, Plan, Report, Side, Step};
+use super::{Landing, Plan, REQUESTS_AT_ONCE, Report, Side, Step};
 use crate::client::printable;
 use crate::signals::{Signal, Signals};
 
@@ -77,9 +79,20 @@ pub async fn download(remote: &Remote, plan: Plan, report: &Report) -> anyhow::R
     let size = |step: &Step| (step.info.kind != FileKind::Dir).then_some(step.info.size);
     report.show_progress(plan.steps.iter().map(size).sum())?;
     let mut signals = Signals::catch(&[Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM])?;
-    for step in plan.steps {
+    let ask_early = async |step: Step| {
+        let answer =
+            OptionFuture::from(step.is_small_file().then(|| remote.read(&step.from))).await;
+        (step, answer)
+    };
+    let mut steps = stream::iter(plan.steps).map(ask_early).buffered(REQUESTS_AT_ONCE);
+    loop {
+        let next = tokio::select! {
+            next = steps.next() => next,
+            signal = signals.next() => exit(signal),
+        };
+        let Some((step, answer)) = next else { return Ok(()) };
         let (name, (sender, pieces)) = (printable(&step.to), mpsc::channel(4));
-        let fetch = fetch(remote, step.from.clone(), step.info.kind, sender);
+        let fetch = fetch(remote, step.from.clone(), step.info.kind, answer, sender);
         let (report, mut incoming) = (report.clone(), Incoming { pieces, rest: None });
         let store = tokio::task::spawn_blocking(move || store(&step, &mut incoming, &report));
         let fetched = tokio::select! {
@@ -88,14 +101,17 @@ pub async fn download(remote: &Remote, plan: Plan, report: &Report) -> anyhow::R
         };
         // With its bytes cut off, it removes the unfinished file.
         let stored = store.await?;
-        let fetched = fetched.unwrap_or_else(|signal| std::process::exit(128 + signal as i32));
+        let fetched = fetched.unwrap_or_else(|signal| exit(signal));
         match stored {
             Err(error) if !error.chain().any(|cause| cause.to_string() == CUT_OFF) => Err(error),
             _ => fetched.and(stored),
         }
         .context(name)?;
     }
-    Ok(())
+}
+
+fn exit(signal: Signal) -> ! {
+    std::process::exit(128 + signal as i32)
 }
 
 /// An empty piece marks the end.
@@ -103,14 +119,17 @@ async fn fetch(
     remote: &Remote,
     path: String,
     kind: FileKind,
+    early: Option<anyhow::Result<Answer>>,
     sender: mpsc::Sender<Bytes>,
 ) -> anyhow::Result<()> {
     let send = async |bytes| Ok(sender.send(bytes).await?);
-    match kind {
-        FileKind::Dir => pass_on(remote.read_tree(&path).await?, send).await?,
-        FileKind::File => pass_on(remote.read(&path).await?, send).await?,
+    let answer = match (early, kind) {
+        (Some(answer), _) => answer?,
+        (None, FileKind::Dir) => remote.read_tree(&path).await?,
+        (None, FileKind::File) => remote.read(&path).await?,
         _ => return Ok(()),
-    }
+    };
+    pass_on(answer, send).await?;
     send(Bytes::new()).await
 }
 

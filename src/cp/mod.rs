@@ -12,12 +12,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use rpcd::api::{FileInfo, FileKind};
 
 use self::local::Local;
 use self::remote::Remote;
 use crate::client::Target;
+
+/// For sources that are named one by one, each of which would wait for its own round trips.
+const REQUESTS_AT_ONCE: usize = 4;
+/// For a larger file, a request of its own adds little.
+const SMALL_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Args)]
 pub struct Cp {
@@ -57,6 +63,12 @@ struct Step {
     info: FileInfo,
     /// `to` is a directory already, and keeps its own mode.
     is_contents_only: bool,
+}
+
+impl Step {
+    fn is_small_file(&self) -> bool {
+        self.info.kind == FileKind::File && self.info.size <= SMALL_FILE_BYTES
+    }
 }
 
 struct Plan {
@@ -135,8 +147,9 @@ async fn plan(
     ensure!(into || sources.len() == 1, "{to}: no such directory");
     let mut plan = Plan { steps: Vec::new(), is_stream: false };
     let mut taken = std::collections::HashSet::new();
-    for from in sources {
-        let mut top = first_step(source, from, to, into).await?;
+    let steps = stream::iter(sources).map(|from| first_step(source, from, to, into));
+    let mut steps = steps.buffered(REQUESTS_AT_ONCE);
+    while let Some(mut top) = steps.try_next().await? {
         ensure!(
             top.is_contents_only || taken.insert(top.to.clone()),
             "two sources would both become {}",

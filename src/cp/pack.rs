@@ -1,7 +1,7 @@
-//! A directory on this machine, as a tar stream.
+//! A directory or some files on this machine, as a tar stream.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use indicatif::ProgressBar;
 use tarball::{Entry, Kind, Writer};
 
 use super::{Report, Step};
+use crate::client::printable;
 
 pub struct Tree {
     top: PathBuf,
@@ -75,6 +76,25 @@ impl Tree {
         }
         Ok(writer.finish().map(drop)?)
     }
+}
+
+/// Each gets the last name of its destination.
+pub fn pack_files(steps: &[Step], out: impl Write, progress: &ProgressBar) -> anyhow::Result<()> {
+    let mut writer = Writer::new(out);
+    for Step { from, to, .. } in steps {
+        let mut add = || {
+            // Its stated size may be wrong, as in /proc.
+            let (mut file, mut content) = (File::open(from)?, Vec::new());
+            let kind = Kind::File { size: file.read_to_end(&mut content)? as u64 };
+            let name = to.rsplit('/').next().unwrap_or_default();
+            writer.add(
+                &entry(name.as_ref(), kind, &file.metadata()?),
+                progress.wrap_read(&content[..]),
+            )
+        };
+        add().with_context(|| printable(from))?;
+    }
+    Ok(writer.finish().map(drop)?)
 }
 
 fn entry(path: &Path, kind: Kind, metadata: &Metadata) -> Entry {

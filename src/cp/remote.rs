@@ -12,7 +12,7 @@ use rpcd::api::{Code, FileInfo, FileKind, Problem, Unpacked};
 use rpcd::dial::{Answer, Body};
 use tokio::sync::mpsc;
 
-use super::pack::Tree;
+use super::pack::{Tree, pack_files};
 use super::{Landing, Plan, Report, Side, Step};
 use crate::client::{Client, printable, read_json};
 
@@ -69,19 +69,35 @@ impl Remote {
             None => 0,
         };
         report.show_progress(Some(plan.steps.iter().zip(&trees).map(size).sum()))?;
-        for (step, tree) in plan.steps.iter().zip(trees) {
+        let mut steps = plan.steps.into_iter().zip(trees).peekable();
+        while let Some((step, tree)) = steps.next() {
+            let progress = report.progress.clone();
+            if step.is_small_file() && steps.peek().is_some_and(|(next, _)| next.is_small_file()) {
+                // Several sources all go into one directory.
+                let dir = step.to.trim_end_matches(|letter| letter != '/').to_owned();
+                let more = std::iter::from_fn(|| Some(steps.next_if(|it| it.0.is_small_file())?.0));
+                let files = Vec::from_iter(std::iter::once(step).chain(more));
+                self.write_archive(&dir, move |out| pack_files(&files, out, &progress)).await?;
+                continue;
+            }
             match tree {
-                Some(tree) => self.write_tree(tree, &step.to, report.progress.clone()).await,
-                None => self.write(step, &report.progress).await,
+                Some(tree) => {
+                    self.write_archive(&step.to, move |out| tree.pack(out, &progress)).await
+                }
+                None => self.write(&step, &progress).await,
             }
             .with_context(|| printable(&step.from))?;
         }
         Ok(())
     }
 
-    async fn write_tree(&self, tree: Tree, to: &str, progress: ProgressBar) -> anyhow::Result<()> {
+    async fn write_archive(
+        &self,
+        to: &str,
+        pack: impl FnOnce(Outgoing) -> anyhow::Result<()> + Send + 'static,
+    ) -> anyhow::Result<()> {
         let (sender, mut pieces) = mpsc::channel(4);
-        let packing = tokio::task::spawn_blocking(move || tree.pack(Outgoing(sender), &progress));
+        let packing = tokio::task::spawn_blocking(move || pack(Outgoing(sender)));
         let body = futures_util::stream::poll_fn(move |waker| pieces.poll_recv(waker));
         let url = url("archive", to);
         let send = async {

@@ -4,32 +4,30 @@ mod input;
 mod stdin;
 
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use futures_util::StreamExt;
 use futures_util::stream::SplitStream;
+use futures_util::{FutureExt, StreamExt};
 use hyper::Method;
-use rpcd::api::{
-    Code, Exit, Job, Notice, OutputFrame, Problem, Reason, SignalRequest, Stream, job_path,
-};
+use rpcd::api::{Code, Exit, Job, Notice, OutputFrame, Problem, Reason, SignalRequest, job_path};
 use rpcd::dial::Socket;
-use tokio::fs::File;
-use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 use tokio_tungstenite::tungstenite::Message;
 
 use self::input::{Input, Receipts};
 pub use self::stdin::stdin_is_null;
 use crate::client::{Client, printable};
+use crate::printer::Printer;
 use crate::signals::Signal::{self, *};
 use crate::signals::Signals;
 use crate::terminal::{self, RawMode};
 
 pub const PASSED_SIGNALS: [Signal; 7] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
+/// Output that has already arrived is written together, up to this.
+const BATCH_BYTES: usize = 512 << 10;
 const BROKEN_PIPE_STATUS: u8 = 141;
 /// Longer than a worker that crashed takes to come back.
 const SIGNAL_PATIENCE: Duration = Duration::from_secs(10);
@@ -238,30 +236,27 @@ async fn show_output(
     receipts: &Receipts,
     last_replayed: Option<u64>,
 ) -> anyhow::Result<Ending> {
-    // Files, because standard output would search every write for its last line.
-    let mut stdout = File::from_std(io::stdout().as_fd().try_clone_to_owned()?.into());
-    let mut stderr = File::from_std(io::stderr().as_fd().try_clone_to_owned()?.into());
-    let mut problem = None;
+    let (mut printer, mut problem) = (Printer::new()?, None);
     loop {
-        match messages.next().await {
-            Some(Ok(Message::Binary(message))) => {
-                let frame = OutputFrame::parse(&message).context("cannot read the output")?;
-                let file = if frame.stream == Stream::Stdout { &mut stdout } else { &mut stderr };
-                let written = async {
-                    file.write_all(frame.bytes).await?;
-                    if Some(frame.seq) == last_replayed {
-                        file.write_all(terminal::STATUS_QUESTION).await?;
-                    }
-                    file.flush().await
-                };
-                match written.await {
-                    Err(e) if e.kind() == io::ErrorKind::BrokenPipe => {
-                        return Ok(Ending::NobodyReads);
-                    }
-                    written => written.context("cannot write the output")?,
-                }
-                *seen = Some(frame.seq);
+        let mut arrived = Some(messages.next().await);
+        while let Some(Some(Ok(Message::Binary(message)))) = &arrived {
+            let frame = OutputFrame::parse(message).context("cannot read the output")?;
+            printer.queue(frame.stream, message.slice_ref(frame.bytes));
+            if Some(frame.seq) == last_replayed {
+                printer.queue(frame.stream, terminal::STATUS_QUESTION.into());
             }
+            *seen = Some(frame.seq);
+            let has_room = printer.queued_bytes() < BATCH_BYTES;
+            arrived = if has_room { messages.next().now_or_never() } else { None };
+        }
+        if printer.queued_bytes() > 0 {
+            match printer.print().await {
+                Err(e) if e.kind() == io::ErrorKind::BrokenPipe => return Ok(Ending::NobodyReads),
+                written => written.context("cannot write the output")?,
+            }
+        }
+        let Some(message) = arrived else { continue };
+        match message {
             Some(Ok(Message::Text(text))) => match serde_json::from_str(&text)? {
                 Notice::Exit(exit) => return Ok(Ending::Exited(exit)),
                 // A command need not read all of its input.
