@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { connectMcp } from "./clients/mcp.js";
-import { startDaemon, until } from "./support/index.ts";
+import { needs, startDaemon, until } from "./support/index.ts";
 import { isAlive } from "./support/job-api.js";
 
 const jobOf = (text) => /^Job (\S+)/.exec(text)[1];
@@ -11,6 +11,10 @@ const jobOf = (text) => /^Job (\S+)/.exec(text)[1];
 async function start(t, options) {
   const daemon = await startDaemon(t, { secret: "s3cret", ...options });
   return { daemon, ...(await connectMcp(t, daemon)) };
+}
+
+function onBoth(title, check) {
+  for (const backend of ["shim", "fuse"]) test(`${title} (${backend})`, needs(backend), (t) => check(t, backend));
 }
 
 test("the tools say which of them only read", async (t) => {
@@ -21,8 +25,8 @@ test("the tools say which of them only read", async (t) => {
   assert.deepEqual(tools[0].inputSchema.required, ["command"]);
 });
 
-test("exec gives the status and bounded output", async (t) => {
-  const { use } = await start(t);
+onBoth("exec gives the status and bounded output", async (t, backend) => {
+  const { use } = await start(t, { backend });
   assert.match(
     await use("exec", { command: "cat; echo no >&2; exit 3", input: "é\n" }),
     /^Job \S+ exited with status 3.\n<stdout>\né\n<\/stdout>\n<stderr>\nno\n<\/stderr>\n$/,
@@ -34,8 +38,8 @@ test("exec gives the status and bounded output", async (t) => {
   assert.match(await use("exec", { command: "sleep 600", timeout_seconds: 0.1 }), /ran out of time/);
 });
 
-test("a command that goes on can be read, typed into and killed", async (t) => {
-  const { use, fail } = await start(t);
+onBoth("a command that goes on can be read, typed into and killed", async (t, backend) => {
+  const { use, fail } = await start(t, { backend });
   const command = "stty -echo; echo ready; while read line; do echo got $line; done; echo over; sleep 600";
   let seen = await use("exec", { command, interactive: true, wait_seconds: 0 });
   assert.match(seen, /still running/);
@@ -53,8 +57,8 @@ test("a command that goes on can be read, typed into and killed", async (t) => {
   assert.match(await fail("job_input", { job, text: "x" }), /ended\nUse job_output/);
 });
 
-test("a cancelled exec leaves no process", async (t) => {
-  const { daemon, client } = await start(t);
+onBoth("a cancelled exec leaves no process", async (t, backend) => {
+  const { daemon, client } = await start(t, { backend });
   const cancel = new AbortController();
   const call = client.callTool({ name: "exec", arguments: { command: "sleep 600" } }, { signal: cancel.signal });
   const pid = await until("the job", async () => (await (await daemon.fetch("/api/jobs")).json()).jobs[0]?.pid);
@@ -63,8 +67,8 @@ test("a cancelled exec leaves no process", async (t) => {
   await until("its end", () => !isAlive(pid));
 });
 
-test("a failure says what to do next, and the session goes on", async (t) => {
-  const { daemon, client, use, fail } = await start(t);
+onBoth("a failure says what to do next, and the session goes on", async (t, backend) => {
+  const { daemon, client, use, fail } = await start(t, { backend });
   assert.match(await fail("exec", { cmd: "ls" }), /unknown field `cmd`.*`command`.*\nCorrect the arguments/);
   assert.match(await fail("exec", { command: ["ls"] }), /^command: invalid type/);
   assert.match(await fail("job_output", { job: "none" }), /no such job\nUse an id that exec gave/);
@@ -75,8 +79,11 @@ test("a failure says what to do next, and the session goes on", async (t) => {
   assert.match(await use("exec", { command: "true" }), /status 0/);
 });
 
-test("files are written, read, edited, listed and searched", async (t) => {
-  const { daemon, use, fail } = await start(t, { seed: "echo out > .gitignore; mkdir .git out; echo two > out/log" });
+onBoth("files are written, read, edited, listed and searched", async (t, backend) => {
+  const { daemon, use, fail } = await start(t, {
+    backend,
+    seed: "echo out > .gitignore; mkdir .git out; echo two > out/log",
+  });
   const path = "src/a #1?.py";
   await use("write", { path, content: "one\ntwo\ntwo\n" });
   assert.equal(await use("read", { path: daemon.path(path) }), "1\tone\n2\ttwo\n3\ttwo\n");
@@ -97,8 +104,11 @@ test("files are written, read, edited, listed and searched", async (t) => {
   assert.equal(await daemon.sh(`ls ${daemon.tmp}`), "");
 });
 
-test("a long file or listing comes in parts that leave nothing out", async (t) => {
-  const { use } = await start(t, { seed: "seq -f %0100g 1000 > long; mkdir d; cd d; seq -f %0100g 600 | xargs touch" });
+onBoth("a long file or listing comes in parts that leave nothing out", async (t, backend) => {
+  const { use } = await start(t, {
+    backend,
+    seed: "seq -f %0100g 1000 > long; mkdir d; cd d; seq -f %0100g 600 | xargs touch",
+  });
   for (const [tool, path, total] of [
     ["read", "long", 1000],
     ["list", "d", 600],
@@ -118,8 +128,8 @@ test("a long file or listing comes in parts that leave nothing out", async (t) =
   }
 });
 
-test("a command's changes are named, shown and undone", async (t) => {
-  const { daemon, use, fail } = await start(t, { seed: "echo one > a; echo two > b" });
+onBoth("a command's changes are named, shown and undone", async (t, backend) => {
+  const { daemon, use, fail } = await start(t, { backend, seed: "echo one > a; echo two > b" });
   assert.equal(await use("snapshot", { name: "clean" }), "Took snapshot clean.");
   const ran = await use("exec", { command: "rm a; echo 2 > b" });
   assert.match(ran, /takes back: 2\ndeleted a\nmodified b\n$/);
