@@ -1,5 +1,6 @@
 // The command line, on the HTTP API. The disk column does the same work with no daemon.
 
+import assert from "node:assert/strict";
 import { join } from "node:path";
 import { BINARY } from "../../tests/support/daemon.ts";
 import { quote, sh } from "../../tests/support/process.ts";
@@ -32,6 +33,36 @@ export default [
       return {
         "cli-exec": (await time(sandbox, `for i in $(seq ${count}); do ${once}; done >/dev/null </dev/null`)) / count,
       };
+    },
+  },
+  {
+    name: "input",
+    columns: COLUMNS,
+    rounds: 3,
+    rows: {
+      "cli-input": { title: "1 GiB into computerd exec -- wc -c (disk: a pipe)", goal: { disk: 2.5, shim: 2.5 } },
+    },
+    async measure(round) {
+      const [sandbox, bytes] = [await startSandbox(round), round.scaled(1024) * MIB];
+      const exec = round.column === "disk" ? "" : "computerd exec --";
+      const ms = await time(sandbox, `head -c ${bytes} /dev/zero | ${exec} wc -c > count`);
+      assert.equal(Number(await outside(sandbox, "cat count")), bytes);
+      return { "cli-input": ms };
+    },
+  },
+  {
+    name: "many-jobs",
+    columns: ["shim", "peer"],
+    ownPeer: "starting them",
+    heavy: true,
+    rounds: 1,
+    rows: { "cli-kill": { title: "computerd kill -9 of 1,000 jobs", goal: { peer: 1 } } },
+    async measure(round) {
+      const [sandbox, count] = [await startSandbox({ ...round, column: "shim" }), Math.min(round.scaled(1000), 4000)];
+      const start = await time(sandbox, `for i in $(seq ${count}); do computerd exec -d -- sleep 600; done > ids`);
+      const kill = await time(sandbox, "xargs computerd kill -9 < ids");
+      assert.equal(Number(await outside(sandbox, "computerd ps -a | grep -c SIGKILL")), count);
+      return { "cli-kill": round.column === "peer" ? start : kill };
     },
   },
   {
