@@ -4,26 +4,25 @@ import assert from "node:assert/strict";
 import { chmodSync, existsSync, mkdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { test } from "node:test";
 import { Host } from "./support/host.ts";
-import { asUser, Daemon, needs, run, sh, startDaemon, until } from "./support/index.ts";
+import { asUser, Daemon, isGvisor, needs, run, sh, startDaemon, until } from "./support/index.ts";
 import { isAlive, startWithJobs } from "./support/job-api.js";
 import { mainJob } from "./support/main-job.js";
 import { startWithRemote } from "./support/remote.ts";
 import { mountAt } from "./support/workspaces.ts";
 
-const IS_GVISOR = process.env.PLATFORM === "gvisor";
 const STRANGER = 43000;
 
 const computerd = (daemon, ...args) => ["env", `PORT=${daemon.port}`, `${daemon.bin}/computerd`, ...args];
 
-for (const backend of IS_GVISOR ? ["auto"] : ["fuse", "shim"]) {
+for (const backend of isGvisor ? ["auto"] : ["fuse", "shim"]) {
   for (const unprivileged of [false, true]) {
     // Elsewhere the two do not meet, so half of the pairs are enough.
-    for (const secret of IS_GVISOR ? [undefined, "secret"] : [unprivileged ? "secret" : undefined]) {
+    for (const secret of isGvisor ? [undefined, "secret"] : [unprivileged ? "secret" : undefined]) {
       const name = `${backend}, ${unprivileged ? "without" : "as"} root, ${secret ? "with" : "without"} a secret`;
       test(`push, git, dead workers and pull: ${name}`, needs("root", "git"), async (t) => {
         const daemon = await startDaemon(t, { backend, unprivileged, secret });
         const info = await daemon.info();
-        assert.deepEqual([info.backend.kind, info.privsep], [IS_GVISOR ? "shim" : backend, !unprivileged]);
+        assert.deepEqual([info.backend.kind, info.privsep], [isGvisor ? "shim" : backend, !unprivileged]);
         await (await mainJob(t, daemon)).assertInSync();
         await daemon.stop();
         assert.doesNotMatch(daemon.log, /by SIGTERM/);
@@ -46,7 +45,7 @@ test("without a secret, the README's example works and other users are refused",
 
 test("commands have only their own ids, and cannot reach the daemon", needs("root"), async (t) => {
   const daemon = await startDaemon(t, { secret: "the-secret", env: { EXEC_USER: "4242:4343" } });
-  assert.equal(/use RPC_CLIENT_SECRET_FILE/.test(daemon.stderr), IS_GVISOR);
+  assert.equal(/use RPC_CLIENT_SECRET_FILE/.test(daemon.stderr), isGvisor);
   const pids = Object.values((await daemon.info()).workers).map(({ pid }) => pid);
   const state = (await sh(`ls -d ${daemon.stateDir}/*`)).trim();
   const source = `id -ru; id -u; id -rg; id -G

@@ -8,6 +8,7 @@ import { test } from "node:test";
 import { asUser, BINARY, Daemon, defer, NOBODY, needs, run, sh, startDaemon, within } from "./support/index.ts";
 
 const ROOT = needs("root");
+const SMALL = "mkdir state; mount -t tmpfs -o mode=755 -o";
 
 function check(daemon, wrapper = daemon.options.wrapper ?? []) {
   const env = { MOUNT_POINT: daemon.mount, ...daemon.env };
@@ -48,6 +49,8 @@ for (const [what, setup, env, pattern] of [
     { COMPUTERD_DB: "@/d/i.db" },
     /i\.db" has format 3.*up to format 2; run a newer computerd/,
   ],
+  ["a new state on a full disk", `${SMALL} size=64k none state`, {}, /STATE_DIR: the disk of .* is full; free/],
+  ["a new state without inodes", `${SMALL} nr_inodes=7 none state`, {}, /STATE_DIR: the disk of .* is full; free/],
   ["a job socket's long path", ":", { JOB_SOCKET: `@/${"s".repeat(120)}` }, /JOB_SOCKET.*at most 107 bytes/],
   ["another user's job socket", "install -d -o 4242 run", { JOB_SOCKET: "@/run/s" }, /JOB_SOCKET.*uid 4242/],
   ["a user in mountd's group", ":", { EXEC_USER: "4242:60901" }, /gid 60901 opens mountd's state.*EXEC_USER/],
@@ -74,9 +77,37 @@ test("check refuses an index in the root directory", ROOT, async (t) => {
   assert.match(stdout, /^FAIL +index .*a directory of its own, as in "\/computerd-index\/index.db"/m);
 });
 
-test("both refuse too few descriptors", (t) => {
-  const wrapper = ["sh", "-c", 'ulimit -n 20; exec "$@"', "sh"];
-  return assertBothRefuse(new Daemon(t, { wrapper }), /may open 20 files, and needs 64; raise `ulimit -n`/);
+for (const [limit, pattern] of Object.entries({
+  "nofile=20": /may open 20 files, and needs 64; raise `ulimit -n`/,
+  "fsize=1000": /may write 1000 bytes to a file, and needs \d+; raise `ulimit -f`/,
+  "nproc=3": /may have 3 processes, and needs \d+; raise `ulimit -u`/,
+})) {
+  test(`both refuse ${limit}`, ROOT, (t) => assertBothRefuse(new Daemon(t, { wrapper: ["prlimit", `--${limit}`] }), pattern));
+}
+
+test("a limit on files' sizes rules out FUSE, and a larger file kills no worker", needs("root", "fuse"), async (t) => {
+  const wrapper = ["prlimit", `--fsize=${8 << 20}`];
+  await assertBothRefuse(new Daemon(t, { backend: "fuse", wrapper }), /FUSE needs .*; raise `ulimit -f`/);
+  const daemon = await startDaemon(t, { backend: "auto", wrapper });
+  const answer = await daemon.fetch("/api/files/big", { method: "PUT", body: Buffer.alloc((8 << 20) + 1) });
+  assert.match(await answer.text(), /too large/i);
+  assert.equal((await daemon.info()).workers.mountd.restarts, 0);
+});
+
+test("both refuse a machine without /dev/null", ROOT, (t) => {
+  const wrapper = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs none /dev; exec "$@"', "sh"];
+  return assertBothRefuse(new Daemon(t, { wrapper }), /cannot open \/dev\/null; mount \/dev/);
+});
+
+test("both refuse a state with the wrong kind of file in it", ROOT, async (t) => {
+  const daemon = await startDaemon(t);
+  await daemon.stop();
+  const inState = (source) => sh(`cd ${daemon.stateDir}/*; ${source}`);
+  for (const [name, make] of Object.entries({ jobs: "touch", lock: "mkdir", "mountd/index.db": "mkdir" })) {
+    await inState(`rm -r ${name}; ${make} ${name}`);
+    await assertBothRefuse(daemon, new RegExp(`STATE_DIR: .*${name}" is (not )?a directory`));
+    await inState(`rm -r ${name}`);
+  }
 });
 
 test("both name a variable that is not UTF-8", (t) => {

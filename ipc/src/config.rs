@@ -13,6 +13,8 @@ use crate::role::Role;
 
 /// The newest `user_version` of the index that mountd reads.
 pub const INDEX_FORMAT: i64 = 2;
+/// The size of [`FuseConnection::memory`]. Its pages are allocated as they are touched.
+pub const NODE_TABLE_BYTES: u64 = 4 << 30;
 
 #[derive(Serialize, Deserialize)]
 pub enum Config {

@@ -43,7 +43,8 @@ fn start(role: Role) -> anyhow::Result<(Config, Channel)> {
     rustix::thread::set_name(&CString::new(role.name())?)?;
     // A terminal's signals are for the supervisor alone.
     process::setsid()?;
-    SigSet::empty().thread_set_mask()?;
+    // A write past `ulimit -f` then fails, and does not kill the worker.
+    SigSet::from(nix::sys::signal::SIGXFSZ).thread_set_mask()?;
     close_inherited_descriptors().context("cannot list /proc/self/fd")?;
     std::panic::set_hook(Box::new(|panic| {
         eprintln!("{}", panic.to_string().replace('\n', " "));
@@ -51,7 +52,7 @@ fn start(role: Role) -> anyhow::Result<(Config, Channel)> {
     }));
 
     let mut control = Channel::new(io::stdin().as_fd().try_clone_to_owned()?);
-    nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
+    nix::unistd::dup2_stdin(File::open("/dev/null").context("cannot open /dev/null")?)?;
     let setup: Setup = control.recv()?;
     log::init(setup.log_level, io::stderr);
     let files = process::getrlimit(Resource::Nofile);

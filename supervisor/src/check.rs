@@ -13,7 +13,7 @@ use crate::mount::Mount;
 use crate::mount_table::MountTable;
 use crate::preflight::{self, Finding, Findings, Purpose, Resolved};
 use crate::settings::{FuseMount, Settings};
-use crate::{backend, core_sharing, paths};
+use crate::{backend, core_sharing, machine, paths};
 
 /// Exits 1 if the daemon would not start.
 pub fn run(settings: &Settings) -> ExitCode {
@@ -21,6 +21,7 @@ pub fn run(settings: &Settings) -> ExitCode {
     if let Some(resolved) = findings.obtain("settings", Resolved::new(settings)) {
         findings.require("settings", Ok("valid".to_owned()));
         preflight::run(settings, &resolved, Purpose::Check, &mut findings);
+        findings.obtain("limits", machine::try_tasks());
         try_backend(settings.fuse_mount, &resolved.mount_point, &mut findings);
     }
     // These confine the checking process itself, so they come last.

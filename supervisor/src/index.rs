@@ -41,6 +41,13 @@ impl IndexFile {
         if !self.is_discarded {
             self.ensure_known_format()?;
         }
+        let setting = if self.elsewhere.is_some() { "COMPUTERD_DB" } else { "STATE_DIR" };
+        match self.path.metadata() {
+            Ok(found) if found.is_dir() => return paths::ensure_file(setting, &self.path),
+            Ok(found) if found.len() > 0 => {}
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {}
+            _ => paths::ensure_room(setting, &self.path)?,
+        }
         let Self { path, elsewhere: Some(directory), .. } = self else { return Ok(()) };
         let name = path.file_name().unwrap_or_default();
         let is_foreign = |entry: &fs::DirEntry| {

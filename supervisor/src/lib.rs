@@ -20,6 +20,7 @@ pub mod job_only;
 pub mod job_socket;
 mod listen;
 mod log;
+mod machine;
 mod mount;
 mod mount_table;
 mod paths;

@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use ipc::Fd;
-use ipc::config::FuseConnection;
+use ipc::config::{FuseConnection, NODE_TABLE_BYTES};
 use rustix::fs::{AtFlags, CWD, MemfdFlags, Mode, OFlags, ResolveFlags, StatxFlags, statx};
 use rustix::mount::{MountFlags, UnmountFlags};
-use rustix::process::geteuid;
+use rustix::process::{Resource, geteuid, getrlimit};
 
 use crate::mount_table::MountTable;
 use crate::paths;
@@ -35,14 +35,22 @@ impl Mount {
         rustix::fs::openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty()).context(
             "FUSE needs openat2, which gVisor lacks and systemd's RestrictSUIDSGID disables",
         )?;
+        ensure!(
+            getrlimit(Resource::Fsize).current.is_none_or(|most| most >= NODE_TABLE_BYTES),
+            "FUSE needs a sparse file of {} GiB in memory; raise `ulimit -f`",
+            NODE_TABLE_BYTES >> 30
+        );
         let device = if geteuid().is_root() { mount_as_root(path) } else { mount_as_user(path) }?;
         let mount = Self { path: path.to_owned() };
         let mut init_request = vec![0; 16 << 10];
         let length =
             rustix::io::read(&device, &mut init_request).context("cannot read /dev/fuse")?;
         init_request.truncate(length);
-        let memory = Fd::new(rustix::fs::memfd_create("computerd-nodes", MemfdFlags::CLOEXEC)?);
-        let parking = ipc::link::packet_pair()?;
+        let memory = Fd::new(
+            rustix::fs::memfd_create("computerd-nodes", MemfdFlags::CLOEXEC)
+                .context("cannot make FUSE's table of nodes")?,
+        );
+        let parking = ipc::link::packet_pair().context("cannot make a socket for FUSE")?;
         let clone_of_device = clone_device(&device).context("cannot clone /dev/fuse")?;
         Ok((mount, FuseConnection { device, clone_of_device, init_request, memory, parking }))
     }

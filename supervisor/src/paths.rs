@@ -69,6 +69,21 @@ pub fn ensure_file(setting: &str, path: &Path) -> anyhow::Result<()> {
     }
 }
 
+/// For a first start, which makes files at `path`. Later ones work on a full disk.
+pub fn ensure_room(setting: &str, path: &Path) -> anyhow::Result<()> {
+    const BYTES: u64 = 256 << 10;
+    const FILES: u64 = 16;
+    let Ok(room) = rustix::fs::statvfs(nearest_existing(path)) else { return Ok(()) };
+    // A total of zero means that the filesystem does not count.
+    ensure!(
+        (room.f_blocks == 0 || room.f_bavail.saturating_mul(room.f_frsize) >= BYTES)
+            && (room.f_files == 0 || room.f_favail >= FILES),
+        "{setting}: the disk of {path:?} is full; free {} KiB and {FILES} inodes, or change {setting}",
+        BYTES >> 10
+    );
+    Ok(())
+}
+
 /// For the daemon's own user, and a path that exists.
 pub fn ensure_access(setting: &str, path: &Path, access: Access) -> anyhow::Result<()> {
     rustix::fs::access(path, access).map_err(|errno| refusal(setting, path, &errno.into()))

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use ipc::config::{CONTROLLERS, Cgroups};
-use rustix::process::{Resource, getrlimit};
 
 use crate::advice::{self, Verdict};
 use crate::cgroup::Memberships;
@@ -17,7 +16,7 @@ use crate::settings::{self, FuseMount, IndexSetting, Settings};
 use crate::spec::CERTIFICATE_VARIABLES;
 use crate::state::State;
 use crate::users::{self, Users};
-use crate::{job_socket, listen, log, mount, paths, secret, tree};
+use crate::{job_socket, listen, log, machine, mount, paths, secret, tree};
 
 /// What follows from the settings alone, which has to be known before the log starts.
 pub struct Resolved {
@@ -118,7 +117,8 @@ pub fn run(
 ) -> Option<Site> {
     let Resolved { secret, mount_point, .. } = resolved;
     let shown = |path: &Path| path.display().to_string();
-    findings.obtain("limits", ensure_enough_descriptors())?;
+    findings.obtain("limits", machine::ensure_limits())?;
+    findings.obtain("/dev/null", machine::ensure_null_device());
     let listener = findings.obtain("port", listen::open(settings, secret.is_some()));
     if let Some(Ok(address)) = listener.as_ref().map(TcpListener::local_addr) {
         let with = if secret.is_some() { "with" } else { "without" };
@@ -148,7 +148,7 @@ pub fn run(
         findings.obtain("users", Users::choose(settings.exec_user.as_deref(), seen_tree))?;
     findings.advise("users", separation(&users));
     if state_lock.is_some() {
-        findings.require("state", state.ensure_reachable(&users).map(|()| shown(&state.path)));
+        findings.require("state", state.ensure_usable(&users).map(|()| shown(&state.path)));
     }
     if state.is_temporary {
         let path = &state.path;
@@ -212,17 +212,6 @@ pub fn run(
         environment,
         cgroups,
     })
-}
-
-/// For the supervisor, which unlike the workers leaves its soft limit alone.
-fn ensure_enough_descriptors() -> anyhow::Result<()> {
-    const NEEDED: u64 = 64;
-    let allowed = getrlimit(Resource::Nofile).current.unwrap_or(NEEDED);
-    ensure!(
-        allowed >= NEEDED,
-        "the daemon may open {allowed} files, and needs {NEEDED}; raise `ulimit -n`"
-    );
-    Ok(())
 }
 
 fn cgroups(

@@ -14,6 +14,8 @@ use sha2::{Digest, Sha256};
 use crate::paths;
 use crate::users::{self, Users};
 
+const JOBS: &str = "jobs";
+
 pub struct State {
     pub path: PathBuf,
     /// The usual place could not be used, so it is in a directory that anyone could have prepared.
@@ -46,7 +48,9 @@ impl State {
     pub fn verify(&self) -> anyhow::Result<()> {
         ensure_own(&self.path)?;
         paths::ensure_directory("STATE_DIR", &self.path)?;
-        File::open(self.path.join("lock")).map_or(Ok(()), |file| self.lock(&file))
+        let lock = self.path.join("lock");
+        paths::ensure_file("STATE_DIR", &lock)?;
+        File::open(lock).map_or(Ok(()), |file| self.lock(&file))
     }
 
     /// Creates the directory. It is this daemon's for as long as the returned file is open.
@@ -73,8 +77,13 @@ impl State {
         }
     }
 
-    /// No worker has a capability that opens the way to its directory.
-    pub fn ensure_reachable(&self, users: &Users) -> anyhow::Result<()> {
+    /// Fails where the workers could not use their directories, and changes nothing.
+    pub fn ensure_usable(&self, users: &Users) -> anyhow::Result<()> {
+        for path in [self.of_mountd(), self.path.join(JOBS), self.home_of(&users.workspace.user)] {
+            let is_in_the_way = path.symlink_metadata().is_ok() && !path.is_dir();
+            ensure!(!is_in_the_way, "STATE_DIR: {path:?} is not a directory; remove it");
+        }
+        // No worker has a capability that opens the way to its directory.
         let mountd = users.identity(Role::Mountd).map(|identity| identity.acts_as);
         for user in [users.own(Role::Execd), mountd.as_ref()] {
             if let Some(closed) = users::closed_ancestor(user, &self.path) {
@@ -97,7 +106,7 @@ impl State {
 
     /// Empty, because no job survives the daemon.
     pub fn jobs_directory(&self, users: &Users) -> anyhow::Result<PathBuf> {
-        let path = self.path.join("jobs");
+        let path = self.path.join(JOBS);
         let _ = fs::remove_dir_all(&path);
         create_private(&path, users.own(Role::Execd))?;
         if users.commands_confined() {

@@ -4,6 +4,7 @@ import { spawnSync } from "node:child_process";
 import { accessSync, constants } from "node:fs";
 
 export const isRoot = process.getuid?.() === 0;
+export const isGvisor = process.env.PLATFORM === "gvisor";
 
 function has(need: string): boolean {
   if (need === "root") return isRoot;
@@ -12,11 +13,14 @@ function has(need: string): boolean {
   if (need !== "fuse") return spawnSync("sh", ["-c", 'command -v "$0"', need]).status === 0;
   try {
     accessSync("/dev/fuse", constants.R_OK | constants.W_OK);
-    return true;
+    return !isGvisor;
   } catch {
     return false;
   }
 }
+
+/** Options for a test of something that gVisor lacks. They can be spread beside those of `needs`. */
+export const gvisorLacks = (what: string): { skip?: string } => (isGvisor ? { skip: `gVisor lacks ${what}` } : {});
 
 /**
  * Options for `test` and `describe`: `test("mounts", needs("root", "fuse", "git"), ...)`.

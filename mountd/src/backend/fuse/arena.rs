@@ -10,8 +10,7 @@ pub use fuser::INodeNo as NodeId;
 use memmap2::MmapMut;
 use store::tree::Inode;
 
-/// Address space only: pages are allocated as they are touched.
-const CAPACITY: u64 = 4 << 30;
+const CAPACITY: u64 = ipc::config::NODE_TABLE_BYTES;
 /// Each mountd has its own set of the last three cells, since it may serve other requests before
 /// the one that an earlier one left unanswered.
 const ONCE_SETS: usize = 8;
