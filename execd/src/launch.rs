@@ -132,6 +132,11 @@ impl<'a> Launcher<'a> {
                 if (step, errno) == (Step::Execute, Errno::EACCES) && is_nowhere(&command, cwd) {
                     errno = Errno::ENOENT;
                 }
+                // gVisor's name for it.
+                let is_long = |word: &CString| word.count_bytes() >= MAX_ARGUMENT_BYTES;
+                if errno == Errno::ENAMETOOLONG && argv.iter().chain(&env).any(is_long) {
+                    errno = Errno::E2BIG;
+                }
                 explain(step, errno, cwd, &argv[0])
             })
         })

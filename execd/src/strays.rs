@@ -44,7 +44,7 @@ impl Mark {
         let mut looked_up_to = None;
         // A bearer may fork and exit before it is looked at. So this follows the pids that are given
         // out meanwhile, until it has caught up.
-        while let latest = latest_pid()
+        while let latest = latest_pid(looked_up_to)
             && looked_up_to != Some(latest)
             && Instant::now() < give_up_at
         {
@@ -54,15 +54,12 @@ impl Mark {
                 }
                 _ => identity::as_workspace_user(|| descendants::all_pids().collect()),
             };
-            let earlier_kills = killed.len();
             for pid in pids.into_iter().filter(|&pid| Self::of(pid) == Some(self)) {
                 // Stopped, it keeps its children, which may bear the mark of a daemon within the job.
                 let _ = sys::kill(pid.as_raw(), libc::SIGSTOP);
                 let _ = descendants::kill_below(vec![pid]);
                 killed.extend(descendants::kill(pid).is_ok().then_some(pid));
             }
-            // gVisor does not tell the latest pid, so there it goes on until it finds no more.
-            looked_up_to.take_if(|_| latest == 0 && killed.len() > earlier_kills);
         }
         killed.len()
     }
@@ -78,6 +75,13 @@ impl Mark {
     }
 }
 
-fn latest_pid() -> i32 {
-    LoadAverage::from_file("/proc/loadavg").map_or(0, |load| load.latest_pid as i32)
+/// `earlier` is the last answer.
+fn latest_pid(earlier: Option<i32>) -> i32 {
+    if let Ok(LoadAverage { latest_pid: pid @ 1.., .. }) = LoadAverage::from_file("/proc/loadavg") {
+        return pid as i32;
+    }
+    // gVisor does not tell, but a new thread gets the next one, which does not count as news.
+    let thread = std::thread::Builder::new().spawn(nix::unistd::gettid);
+    let next = thread.ok().and_then(|thread| thread.join().ok()).map_or(0, Pid::as_raw);
+    earlier.filter(|earlier| earlier + 1 == next).unwrap_or(next)
 }

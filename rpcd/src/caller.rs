@@ -10,6 +10,8 @@ pub enum Caller {
     Address(SocketAddr),
     /// A user of this machine.
     User(u32),
+    /// One whom the kernel does not name.
+    Local,
     /// A host that `/connect` dialled: its scheme, name and port.
     Dialled(Arc<str>),
 }
@@ -21,6 +23,7 @@ impl fmt::Display for Caller {
                 SocketAddr::new(address.ip().to_canonical(), address.port()).fmt(f)
             }
             Self::User(uid) => write!(f, "uid:{uid}"),
+            Self::Local => f.write_str("local"),
             Self::Dialled(origin) => origin.fmt(f),
         }
     }

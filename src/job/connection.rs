@@ -1,6 +1,7 @@
 //! The launcher's end of the job socket.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -35,7 +36,8 @@ impl Connection {
     /// `None` if no daemon of this user can be reached. Starting one tells why it cannot be done.
     pub fn open(socket: &Path) -> anyhow::Result<Option<Self>> {
         let Ok(stream) = UnixStream::connect(socket) else { return Ok(None) };
-        // Requests hold commands and their secrets.
+        // Requests hold commands and their secrets. gVisor names the asker as the peer.
+        ensure_own(socket, socket.symlink_metadata()?.uid())?;
         ensure_own(socket, rustix::net::sockopt::socket_peercred(&stream)?.uid.as_raw())?;
         Ok(Some(Self(BufReader::with_capacity(64 << 10, stream))))
     }

@@ -287,7 +287,11 @@ fn stamp(record: &Record) -> io::Result<()> {
     let (Some(expiry), file) = (record.header.expires_at(), record.log.file()) else {
         return Ok(());
     };
-    identity::as_owner(|| file.set_modified(expiry))
+    match identity::as_owner(|| file.set_modified(expiry)) {
+        // No thread was to be had. The record is then only looked at sooner.
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(()),
+        stamped => stamped,
+    }
 }
 
 fn has_expired(record: &Record) -> bool {

@@ -61,7 +61,10 @@ pub async fn serve(server: Arc<Server>, mut stream: UnixStream) {
 
 async fn read(server: &Arc<Server>, reader: ReadHalf<'_>, outbox: &Outbox) -> anyhow::Result<()> {
     let turns = Arc::new(Semaphore::new(MAX_REQUESTS as usize));
-    let caller = Caller::User(reader.as_ref().peer_cred()?.uid());
+    let peer = reader.as_ref().peer_cred()?;
+    // gVisor names the asker as the peer.
+    let is_known = peer.pid() != Some(std::process::id() as i32);
+    let caller = if is_known { Caller::User(peer.uid()) } else { Caller::Local };
     let mut reader = BufReader::new(reader);
     let mut is_skipping = false;
     loop {
