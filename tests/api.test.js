@@ -7,7 +7,7 @@ import { request } from "node:http";
 import { describe, test } from "node:test";
 import WebSocket from "ws";
 import { Host } from "./support/host.ts";
-import { connect, defer, needs, outputOf, startDaemon, until, within } from "./support/index.ts";
+import { connect, defer, isGvisor, needs, outputOf, startDaemon, until, within } from "./support/index.ts";
 import { MIB, peakMemory } from "./support/usage.ts";
 import { background, eachBackend } from "./support/workspaces.ts";
 
@@ -244,7 +244,8 @@ eachBackend((backend) => {
     await ok("PUT /files/f", ReadableStream.from(Array(128).fill(piece)));
     const bytes = Buffer.from(await (await ok("GET /files/f")).arrayBuffer());
     assert(bytes.equals(Buffer.concat(Array(128).fill(piece))));
-    assert(peakMemory(await daemon.workerPid("rpcd")) < 48 * MIB);
+    // gVisor does not tell the peak.
+    assert(isGvisor || peakMemory(await daemon.workerPid("rpcd")) < 48 * MIB);
   });
 
   test("writes reach the host and wake watchers", needs("inotifywait"), async (t) => {

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { connect, needs, outputOf, procStat, sh, startDaemon, until } from "./support/index.ts";
+import { connect, isGvisor, needs, outputOf, procStat, sh, startDaemon, until } from "./support/index.ts";
 import { attach } from "./support/remote.ts";
 
 const FUSE = needs("root", "fuse");
@@ -114,7 +114,9 @@ for (const unprivileged of [false, true]) {
     const none = "0".repeat(16);
     assert.deepEqual((await exec(source)).stdout.trim().split("\n"), [
       ...["0 1 2 3", "0022", "777", "1000", "opened"],
-      ...[`Uid:${`\t${uid}`.repeat(4)}`, `SigBlk:\t${none}`, `SigIgn:\t${none}`],
+      `Uid:${`\t${uid}`.repeat(4)}`,
+      // gVisor does not show them.
+      ...(isGvisor ? [] : [`SigBlk:\t${none}`, `SigIgn:\t${none}`]),
     ]);
     const scores = daemon.processes().map(({ pid }) => readFileSync(`/proc/${pid}/oom_score_adj`, "utf8"));
     assert.equal(new Set(scores).size, 1);
@@ -124,13 +126,14 @@ for (const unprivileged of [false, true]) {
 test("a command cannot touch its keeper or the logs", needs("root"), async (t) => {
   const { daemon, exec } = await start(t);
   const jobs = (await sh(`echo ${daemon.stateDir}/*/jobs`)).trim();
+  // gVisor lists anyone's descriptors: main-job.test.js tries what they lead to.
   const { stdout } = await exec(
-    `for try in "kill $PPID" "ls /proc/$PPID/fd" "ls ${jobs}"; do $try || echo refused; done`,
+    `for try in "kill $PPID" "ls /proc/$PPID/${isGvisor ? "cwd/" : "fd"}" "ls ${jobs}"; do $try || echo refused; done`,
   );
   assert.equal(stdout, "refused\n".repeat(3));
 });
 
-test("with the log's disk full, commands still run and their output arrives", needs("root"), async (t) => {
+test("with the log's disk full, commands run and their output arrives", needs("root", "inode limits"), async (t) => {
   const prepare = ({ stateDir }) =>
     sh(`mkdir ${stateDir}; mount -t tmpfs -o size=4m,nr_inodes=64,mode=755 none ${stateDir}`);
   const { daemon, exec } = await start(t, { prepare });

@@ -12,7 +12,7 @@ import {
   withCapabilities,
 } from "./support/confinement.ts";
 import { Host } from "./support/host.ts";
-import { asUser, connect, Daemon, defer, needs, run, sh, startDaemon, until } from "./support/index.ts";
+import { asUser, connect, Daemon, defer, isGvisor, needs, run, sh, startDaemon, until } from "./support/index.ts";
 
 const SECRET = "5ec4e75ec4e75ec4e75ec4e75ec4e700";
 const NONE = "0000000000000000";
@@ -219,6 +219,8 @@ test("without root, a command still cannot look into the daemon", async (t) => {
   const daemon = await startDaemon(t, { unprivileged: true, secret: SECRET });
   const pids = daemon.processes().map(({ pid }) => pid);
   const source = `for pid in ${pids.join(" ")}; do cat /proc/$pid/environ && echo $pid; done; echo tried`;
-  assert.equal((await (await connect(t, daemon)).exec(source)).stdout, "tried\n");
+  const { stdout } = await (await connect(t, daemon)).exec(source);
+  // gVisor shows every environment, so there they must hold nothing secret.
+  assert.ok(isGvisor ? stdout.endsWith("tried\n") && !stdout.includes(SECRET) : stdout === "tried\n", stdout);
   assert.partialDeepStrictEqual(await daemon.info(), { privsep: false, commandsConfined: false });
 });

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { procFile } from "./support/cleanup.ts";
-import { connect, isRunning, outputOf, procStat, startDaemon, until } from "./support/index.ts";
+import { connect, isRunning, needs, outputOf, procStat, startDaemon, until } from "./support/index.ts";
 import { Random, setting } from "./support/random.ts";
 import { descriptors, heap, MIB } from "./support/usage.ts";
 
@@ -75,7 +75,7 @@ for (const signal of ["SIGTERM", "SIGKILL"]) {
   });
 }
 
-test("finished jobs cost no memory and no descriptors", async (t) => {
+test("finished jobs cost no memory and no descriptors", needs("memory figures"), async (t) => {
   const daemon = await startDaemon(t);
   const { shell, exec } = await connect(t, daemon);
   const execd = await daemon.workerPid("execd");

@@ -126,13 +126,13 @@ describe("the budget", () => {
 });
 
 describe("a disk in trouble", () => {
-  for (const [lack, how] of [
-    ["blocks", "cat /dev/zero > junk"],
-    ["inodes", "touch junk $(seq 64)"],
+  for (const [lack, how, disk, options] of [
+    ["blocks", "cat /dev/zero > junk", "size=4m", ROOT],
+    ["inodes", "touch junk $(seq 64)", "size=4m,nr_inodes=64", needs("root", "inode limits")],
   ]) {
-    test(`without ${lack}, jobs start, are found and killed, and keep their output and exit`, ROOT, async (t) => {
+    test(`without ${lack}, jobs start, are found and killed, and keep their output and exit`, options, async (t) => {
       const { daemon, begin, complete, output, send, ok, ended, list } = await startWithJobs(t, {
-        prepare: stateOnTmpfs("size=4m,nr_inodes=64"),
+        prepare: stateOnTmpfs(disk),
       });
       await begin({ id: "earlier", source: "read line; echo $line >&2; exit 4", stdin: true });
       await fill(daemon, how);
@@ -153,7 +153,7 @@ describe("a disk in trouble", () => {
     });
   }
 
-  test("an exit that cannot be written over its record is kept in memory", ROOT, async (t) => {
+  test("an exit that cannot overwrite its record is kept in memory", needs("root", "hole punching"), async (t) => {
     const { daemon, ok, inspect } = await startWithJobs(t, { prepare: stateOnTmpfs("size=4m") });
     const source = 'until [ -e "$TMPDIR/go" ]; do sleep 0.02; done; exit 4';
     const events = await ok("POST", "?follow=events", { id: "x", source });
@@ -164,7 +164,7 @@ describe("a disk in trouble", () => {
     assert.equal((await inspect("x")).exit.code, 4);
   });
 
-  test("while it is frozen, jobs wait and execd is not taken for hung", needs("root", "mkfs.ext4"), async (t) => {
+  test("while frozen, jobs wait and execd is left alone", needs("root", "mkfs.ext4", "loop devices"), async (t) => {
     const prepare = ({ dir, stateDir }) =>
       sh(`cd ${dir}; truncate -s 64M image; mkfs.ext4 -q image; mkdir ${stateDir}; mount -o loop image ${stateDir}`);
     const { daemon, complete, output } = await startWithJobs(t, { prepare, env: { HEARTBEAT_TIMEOUT_MS: "2000" } });

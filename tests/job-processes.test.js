@@ -146,7 +146,7 @@ test("a stop gives jobs and leftovers their grace, and is over when they have go
   assert.ok(exist(""));
 });
 
-test("when no process can be created, jobs can still be listed and killed", needs("root", "prlimit"), async (t) => {
+test("out of processes, jobs can still be listed and killed", needs("root", "prlimit", "memory figures"), async (t) => {
   const { daemon, send, list, ok, begin } = await start(t, { unprivileged: true });
   await begin({ argv: ["sleep", "600"] });
   await sh(`${asUser(NOBODY).join(" ")} prlimit --pid ${await daemon.workerPid("execd")} --nproc=1:`);

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { join } from "node:path";
 import { test } from "node:test";
-import { connect, until } from "./support/index.ts";
+import { connect, isGvisor, until } from "./support/index.ts";
 import { parentOf, startWithJobs } from "./support/job-api.js";
 import { Launcher } from "./support/jobs.ts";
 
@@ -25,7 +25,7 @@ test("each interface logs a job's start and end, without its arguments, source o
   await complete({ id: "typo", argv: ["curl -u private-password"] });
   const { command } = await launcher.call({ command: "echo", args: ["private-argument"], env }, "--socket", socket);
 
-  const directory = daemon.mount;
+  const [directory, caller] = [daemon.mount, isGvisor ? "local" : `uid:${process.getuid()}`];
   for (const [job, end] of [
     [
       { id: "a\nb", interface: "rpc", program: "/bin/sh", directory },
@@ -40,14 +40,14 @@ test("each interface logs a job's start and end, without its arguments, source o
       { exit: 127, reason: "not_started" },
     ],
     [
-      { id: command.jobId, interface: "job-socket", program: "echo", caller: `uid:${process.getuid()}` },
+      { id: command.jobId, interface: "job-socket", program: "echo", caller },
       { exit: 0, reason: "exit" },
     ],
   ]) {
     assert.partialDeepStrictEqual(await line("job started", job.id), { ...job, level: "info" });
     const ended = await line("job ended", job.id);
     assert.partialDeepStrictEqual(ended, { ...job, ...end });
-    assert.match(ended.caller, /^(uid:|127\.0\.0\.1:)\d+$/);
+    assert.match(ended.caller, /^((uid:|127\.0\.0\.1:)\d+|local)$/);
     assert.ok([ended.wall_ms, ended.cpu_ms, ended.peak_memory_bytes].every(Number.isInteger));
   }
   assert.doesNotMatch(daemon.log, /private-/);

@@ -6,7 +6,7 @@ import { availableParallelism, release } from "node:os";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Host } from "./support/host.ts";
-import { needs, startDaemon, until } from "./support/index.ts";
+import { hasTmpfile, needs, startDaemon, until } from "./support/index.ts";
 import { Random } from "./support/random.ts";
 import { DELETED, DIR, startWithRemote } from "./support/remote.ts";
 import { exactlyOnce } from "./support/workload.js";
@@ -46,7 +46,7 @@ print(uncached(fd), sorted(os.listdir(".")), os.stat("g").st_ino == inode, os.ge
     const lines = await acrossCrash(
       daemon,
       `fds = [os.open(name, os.O_RDWR | os.O_CREAT) for name in ("unlinked", "replaced", "first-name")]
-fds.append(os.open(".", os.O_RDWR | os.O_TMPFILE))
+${hasTmpfile(daemon.options.backend) ? 'fds.append(os.open(".", os.O_RDWR | os.O_TMPFILE))' : 'fds.append(os.open("t", os.O_RDWR | os.O_CREAT)); os.unlink("t")'}
 for n, fd in enumerate(fds): os.write(fd, b"%d" % n)
 os.unlink("unlinked"); open("new", "w").close(); os.rename("new", "replaced"); os.link("first-name", "second"); os.unlink("first-name")`,
       `for fd in fds: os.write(fd, b"+"); print(uncached(fd), os.fstat(fd).st_nlink)
@@ -116,10 +116,11 @@ const startAll = async (daemon, sources) => {
   return started;
 };
 
-describe("operations in flight", needs("fuse"), () => {
+const canResend = release().localeCompare("6.9", "en", { numeric: true }) >= 0;
+
+describe("operations in flight", canResend ? needs("fuse") : { skip: "needs Linux 6.9" }, () => {
   test("several readers are served by several threads", async (t) => {
-    const isOld = release().localeCompare("6.9", "en", { numeric: true }) < 0;
-    if (availableParallelism() < 2 || isOld) return t.skip("that needs two cores and Linux 6.9");
+    if (availableParallelism() < 2) return t.skip("that needs two cores");
     const daemon = await startDaemon(t, { backend: "fuse" });
     const readers = await startAll(daemon, ["a", "b", "c", "d"].map(reader));
     const tasks = `/proc/${await daemon.workerPid("mountd")}/task`;

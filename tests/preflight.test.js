@@ -68,7 +68,8 @@ for (const [what, setup, env, pattern] of [
     /RPC_CLIENT_SECRET_FILE.*save it as UTF-8/,
   ],
 ]) {
-  test(`both refuse ${what}`, ROOT, async (t) => assertBothRefuse(await prepared(t, setup, env), pattern));
+  const options = /nr_inodes/.test(setup) ? needs("root", "inode limits") : ROOT;
+  test(`both refuse ${what}`, options, async (t) => assertBothRefuse(await prepared(t, setup, env), pattern));
 }
 
 test("check refuses an index in the root directory", ROOT, async (t) => {
@@ -82,7 +83,9 @@ for (const [limit, pattern] of Object.entries({
   "fsize=1000": /may write 1000 bytes to a file, and needs \d+; raise `ulimit -f`/,
   "nproc=3": /may have 3 processes, and needs \d+; raise `ulimit -u`/,
 })) {
-  test(`both refuse ${limit}`, ROOT, (t) => assertBothRefuse(new Daemon(t, { wrapper: ["prlimit", `--${limit}`] }), pattern));
+  test(`both refuse ${limit}`, ROOT, (t) =>
+    assertBothRefuse(new Daemon(t, { wrapper: ["prlimit", `--${limit}`] }), pattern),
+  );
 }
 
 test("a limit on files' sizes rules out FUSE, and a larger file kills no worker", needs("root", "fuse"), async (t) => {

@@ -5,7 +5,7 @@ import { readdirSync, statSync } from "node:fs";
 import { describe, test } from "node:test";
 import { likeDocker, processStatus, WORKERS, withCapabilities } from "./support/confinement.ts";
 import { Host } from "./support/host.ts";
-import { connect, Daemon, needs, sh, startDaemon, until } from "./support/index.ts";
+import { connect, Daemon, isGvisor, needs, sh, startDaemon, until } from "./support/index.ts";
 
 const USER = 4242;
 const BITS = { dac_override: 1, kill: 5, setgid: 6, setuid: 7, setpcap: 8, sys_admin: 21, sys_nice: 23 };
@@ -119,7 +119,8 @@ for (const backend of ["fuse", "shim"]) {
         for (const thread of readdirSync(`/proc/${daemon.pid}/task`)) {
           const status = processStatus(`${daemon.pid}/task/${thread}`);
           assert.equal(BigInt(`0x${status.CapPrm}`) & ~allowed, 0n, status.Name);
-          assert.equal(status.NoNewPrivs, "1");
+          // gVisor does not show it.
+          if (!isGvisor) assert.equal(status.NoNewPrivs, "1");
         }
         assert.equal((await (await connect(t, daemon)).exec("echo ok > f; cat f")).stdout, "ok\n");
         assert.equal((await daemon.stop()).code, 143);

@@ -22,7 +22,7 @@ async function unobserved(daemon, source) {
 }
 const PATIENT = { env: { HEARTBEAT_TIMEOUT_MS: "600000" } };
 
-test("changes that overflow inotify's queue are found", async (t) => {
+test("changes that overflow inotify's queue are found", needs("inotify limits"), async (t) => {
   const seed = "mkdir d; for f in edited removed d/f; do printf old > $f; done; touch a b";
   const { daemon, remote } = await startWithRemote(t, { ...PATIENT, seed });
   await remote.fetch();
@@ -57,7 +57,7 @@ test("directories that are filled before their watch exists are found, and then 
   await host.assertInSync("after later writes,");
 });
 
-test("directories past the limit on watches are still synced", needs("root"), async (t) => {
+test("directories past the limit on watches are still synced", needs("root", "inotify limits"), async (t) => {
   // The limit is a user namespace's own. The inner namespace makes the daemon an ordinary user again.
   const limit = 'echo 10 > /proc/sys/user/max_inotify_watches; exec unshare --map-user=65534 --map-group=65534 "$@"';
   const daemon = await startDaemon(t, { unprivileged: true, wrapper: ["unshare", "-r", "sh", "-ec", limit, "sh"] });
@@ -86,7 +86,7 @@ test("a write through a hard link outside the tree is found", async (t) => {
   }
 });
 
-test("writes that give no sign at all are found by a later fetch", needs("root"), async (t) => {
+test("writes that give no sign at all are found by a later fetch", needs("root", "inotify limits"), async (t) => {
   // Two files are one too many for the watches, so mountd gives up watching files.
   const limit = 'echo 2 > /proc/sys/user/max_inotify_watches; exec unshare --map-user=65534 --map-group=65534 "$@"';
   const wrapper = ["unshare", "-r", "sh", "-ec", limit, "sh"];

@@ -5,8 +5,11 @@ import { accessSync, constants } from "node:fs";
 
 export const isRoot = process.getuid?.() === 0;
 export const isGvisor = process.env.PLATFORM === "gvisor";
+/** What Linux always has, and gVisor lacks. */
+const OF_LINUX = ["hole punching", "inode limits", "inotify limits", "loop devices", "memory figures"];
 
 function has(need: string): boolean {
+  if (OF_LINUX.includes(need)) return !isGvisor;
   if (need === "root") return isRoot;
   if (need === "sys_nice") return spawnSync("nice", ["-n", "-1", "true"]).stderr.length === 0;
   if (need === "shim" || need === "none") return true;
@@ -19,12 +22,12 @@ function has(need: string): boolean {
   }
 }
 
-/** Options for a test of something that gVisor lacks. They can be spread beside those of `needs`. */
-export const gvisorLacks = (what: string): { skip?: string } => (isGvisor ? { skip: `gVisor lacks ${what}` } : {});
+export const hasTmpfile = (backend: string) =>
+  !isGvisor && !(backend === "fuse" && process.env.PLATFORM === "linux-5.10");
 
 /**
  * Options for `test` and `describe`: `test("mounts", needs("root", "fuse", "git"), ...)`.
- * A need is "root", "sys_nice", a backend, or a program on the PATH.
+ * A need is "root", "sys_nice", a backend, one of `OF_LINUX`, or a program on the PATH.
  */
 export function needs(...wanted: string[]): { skip?: string } {
   const missing = wanted.filter((need) => !has(need)).join(", ");
