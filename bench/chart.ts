@@ -1,5 +1,6 @@
-// The rows that have a goal against the peer, as bars. Each row has its own scale.
+// The published rows that have both the disk and the peer, as bars. Each row has its own scale.
 
+import { PUBLISHED } from "./page.ts";
 import { figure, HEADINGS, type Result } from "./report.ts";
 import { COLUMNS, type Column, median } from "./scenario.ts";
 
@@ -7,6 +8,8 @@ const COLOURS: Record<Column, string> = { disk: "#999999", fuse: "#0072b2", shim
 const [WIDTH, LABELS, LONGEST_BAR, BAR, GAP, LEGEND] = [900, 330, 480, 12, 10, 40];
 
 const escaped = (text: string) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+
+const isShown = ({ name, samples }: Result) => PUBLISHED.includes(name) && samples.disk && samples.peer;
 
 function bar(column: Column, x: number, y: number, length: number, label: string): string {
   return (
@@ -19,7 +22,7 @@ export function chart(results: Result[]): string {
   const shapes = COLUMNS.map((column, i) => bar(column, LABELS + i * 80, 14, 20, HEADINGS[column]));
   shapes.push(`<text x="${LABELS - 10}" y="23" text-anchor="end">Shorter is better</text>`);
   let y = LEGEND;
-  for (const { title, unit = "ms", samples } of results.filter(({ goal }) => (goal?.peer ?? 0) > 1)) {
+  for (const { title, unit = "ms", samples } of results.filter(isShown)) {
     const bars = COLUMNS.flatMap((column) => (samples[column] ? [{ column, value: median(samples[column]) }] : []));
     const longest = Math.max(...bars.map(({ value }) => value));
     shapes.push(

@@ -8,17 +8,20 @@ import { type Owner, scratch } from "../tests/support/cleanup.ts";
 import { isRoot } from "../tests/support/needs.ts";
 import { sh } from "../tests/support/process.ts";
 import { chart } from "./chart.ts";
-import { markdown, type Result, terminalTable, writeBetweenMarkers } from "./report.ts";
+import { PUBLISHED, writePage } from "./page.ts";
+import { type Result, terminalTable } from "./report.ts";
 import { COLUMNS, type Column, type Round, type Scenario } from "./scenario.ts";
 
 const USAGE = `Usage: bench/run [OPTIONS] [SCENARIO or ROW]...
+
+The name "published" stands for the rows of docs/performance.md.
 
   --peer COMMAND    also measure this daemon, which gets PORT, MOUNT_POINT and FUSE_MOUNT
   --columns LIST    some of ${COLUMNS.join(",")}
   --rounds N        measurements behind each median (1 to 15, by how slow the scenario is)
   --scale X         X times the work that the titles state (1)
   --heavy           add the scenarios that take minutes
-  --markdown FILE   write the table into FILE, between <!-- bench --> and <!-- /bench -->
+  --markdown FILE   write those rows into FILE, between <!-- bench --> and <!-- /bench -->
   --chart FILE      write an SVG chart
   --list            list the scenarios and their rows`;
 
@@ -60,7 +63,8 @@ async function owned<T>(work: (owner: Owner) => Promise<T>): Promise<T> {
   }
 }
 
-const { values: options, positionals: names } = parseOptions();
+const { values: options, positionals } = parseOptions();
+const names = positionals.flatMap((name) => (name === "published" ? PUBLISHED : name));
 const scenarios = await loadScenarios();
 const scale = positive("scale", options.scale) ?? 1;
 const rounds = positive("rounds", options.rounds);
@@ -140,7 +144,7 @@ async function benchmark(): Promise<void> {
     for (const scenario of scenarios) results.push(...(await runScenario(scenario, fixture)));
   });
   console.log(`\n${terminalTable(results, notes)}`);
-  if (options.markdown) writeBetweenMarkers(options.markdown, markdown(results, notes));
+  if (options.markdown) writePage(options.markdown, results, notes);
   if (options.chart) writeFileSync(options.chart, chart(results));
 }
 

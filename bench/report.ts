@@ -1,6 +1,5 @@
 // The results as a table: medians, spread, ratios and goals.
 
-import { existsSync, readFileSync, writeFileSync } from "node:fs";
 import { availableParallelism, cpus, release, totalmem } from "node:os";
 import { COLUMNS, type Column, median, type Row } from "./scenario.ts";
 
@@ -37,7 +36,7 @@ function ratio(top: number[] | undefined, bottom: number[] | undefined, relation
   return judged(`${value.toFixed(value < 10 ? 2 : 1)}x`, relation, value, goal);
 }
 
-function grid(results: Result[]): string[][] {
+export function grid(results: Result[]): string[][] {
   const heading = [
     "Work",
     "Unit",
@@ -61,13 +60,13 @@ function grid(results: Result[]): string[][] {
   return [heading, ...body].map((row) => row.filter((_, i) => body.some((cells) => cells[i])));
 }
 
-function footnotes(notes: string[]): string[] {
+export function footnotes(notes: string[]): string[] {
   const machine = `${availableParallelism()} cores of ${cpus()[0].model}, ${Math.round(totalmem() / 2 ** 30)} GiB`;
   const counted = Object.entries(Object.groupBy(notes, String)).map(([note, same = []]) =>
     same.length > 1 ? `${note} (${same.length} times)` : note,
   );
   return [
-    "Medians, ± half the range. Goals are in brackets. Ours is FUSE, or the shim in a row without it.",
+    "Medians, ± half the range. Ours is FUSE, or the shim in a row without it.",
     `${machine}, Linux ${release()}.`,
     ...counted,
   ];
@@ -78,19 +77,5 @@ export function terminalTable(results: Result[], notes: string[]): string {
   const widths = rows[0].map((_, i) => Math.max(...rows.map((row) => row[i].length)));
   const line = (row: string[]) =>
     row.map((text, i) => (i < 2 ? text.padEnd(widths[i]) : text.padStart(widths[i]))).join("  ");
-  return [...rows.map(line), "", ...footnotes(notes)].join("\n");
-}
-
-export function markdown(results: Result[], notes: string[]): string {
-  const [heading, ...body] = grid(results);
-  const rule = heading.map((_, i) => (i < 2 ? "---" : "--:"));
-  return [...[heading, rule, ...body].map((row) => `| ${row.join(" | ")} |`), "", ...footnotes(notes)].join("\n");
-}
-
-/** Replaces the marked part of a page, or adds one at its end. */
-export function writeBetweenMarkers(path: string, text: string): void {
-  const page = existsSync(path) ? readFileSync(path, "utf8") : "";
-  const marked = /<!-- bench -->.*<!-- \/bench -->\n?/s;
-  const block = `<!-- bench -->\n${text}\n<!-- /bench -->\n`;
-  writeFileSync(path, marked.test(page) ? page.replace(marked, () => block) : page + block);
+  return [...rows.map(line), "", "Goals are in brackets.", ...footnotes(notes)].join("\n");
 }
