@@ -1,5 +1,6 @@
 //! The database file, its transactions, and what it knows besides its rows.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ipc::workspace::Checkpoint;
@@ -57,6 +58,8 @@ pub struct Index {
     pub(super) new_deletes: u64,
     /// What `answered_rev` was then, if the sweep had to leave some.
     pub(super) swept_at: Option<Rev>,
+    /// Keys of the chunk table, and whether each is to be there. Writing them in order is quicker.
+    pub(super) moved_chunks: BTreeMap<(i64, Option<i64>, i64), bool>,
 }
 
 impl Index {
@@ -86,6 +89,7 @@ impl Index {
         #[rustfmt::skip]
         let index = Self {
             db, path, ledger, stored, rev, synced_rev, needs_sync, covers_changes, new_deletes, swept_at,
+            moved_chunks: BTreeMap::new(),
         };
         Ok((index, found))
     }
@@ -130,6 +134,13 @@ impl Index {
     }
 
     pub(crate) fn commit(&mut self) -> Result<()> {
+        for (key, is_there) in std::mem::take(&mut self.moved_chunks) {
+            let statement = match is_there {
+                true => "INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)",
+                false => "DELETE FROM chunks WHERE prefix = ? AND entry = ? AND position = ?",
+            };
+            self.db.prepare_cached(statement)?.execute(key)?;
+        }
         self.ledger.rev = self.rev;
         self.needs_sync |= self.rev.0 >= self.synced_rev.0 + MAX_UNSYNCED_REVS;
         let has_changed = self.ledger != self.stored;
@@ -153,6 +164,7 @@ impl Index {
     pub(crate) fn roll_back(&mut self) {
         // SQLite has already rolled back after some errors.
         let _ = self.db.execute_batch("ROLLBACK");
+        self.moved_chunks.clear();
         self.ledger = self.stored.clone();
     }
 

@@ -76,7 +76,8 @@ impl Table for Index {
         }
         row.id.get_or_insert(RowId(self.db.last_insert_rowid()));
         self.new_deletes += u64::from(row.version.is_deleted());
-        self.account(row, old, Some(&row.version))
+        self.account(row, old, Some(&row.version));
+        Ok(())
     }
 
     fn rev(&self) -> Rev {
@@ -153,7 +154,7 @@ impl Index {
         Ok(())
     }
 
-    /// Some of the places, as row and chunk position, that may hold this chunk.
+    /// Some of the places, as row and chunk position, that may hold this chunk as of the last commit.
     pub(crate) fn locate(&self, hash: &Hash) -> Result<Vec<(RowId, usize)>> {
         let query = "SELECT entry, position FROM chunks WHERE prefix = ? LIMIT 8";
         let mut select = self.db.prepare_cached(query)?;
@@ -173,7 +174,7 @@ impl Index {
             for row in page.iter().filter(|row| is_dropped(&row.path)) {
                 let delete = "DELETE FROM entries WHERE id = ?";
                 self.db.prepare_cached(delete)?.execute([row.id.map(|id| id.0)])?;
-                self.account(row, Some(&row.version), None)?;
+                self.account(row, Some(&row.version), None);
             }
         }
         Ok(())
@@ -204,25 +205,21 @@ impl Index {
     }
 
     /// Keeps the chunk table and the count of entries in step with a row.
-    fn account(&mut self, row: &Row, old: Option<&Version>, new: Option<&Version>) -> Result<()> {
+    fn account(&mut self, row: &Row, old: Option<&Version>, new: Option<&Version>) {
         let [was_live, is_live] = [old, new]
             .map(|version| !row.path.is_empty() && version.is_some_and(|v| !v.is_deleted()));
         self.ledger.live_entries =
             (self.ledger.live_entries + u64::from(is_live)).saturating_sub(was_live.into());
         let [old, new] = [old, new]
             .map(|version| version.and_then(Version::content).map_or(&[][..], |c| &c.hashes));
-        for (hashes, others, statement) in [
-            (old, new, "DELETE FROM chunks WHERE prefix = ? AND entry = ? AND position = ?"),
-            (new, old, "INSERT OR IGNORE INTO chunks VALUES (?, ?, ?)"),
-        ] {
+        for (hashes, others, is_there) in [(old, new, false), (new, old, true)] {
             for (position, hash) in hashes.iter().enumerate() {
                 if others.get(position) != Some(hash) {
                     let key = (prefix(hash), row.id.map(|id| id.0), position as i64);
-                    self.db.prepare_cached(statement)?.execute(key)?;
+                    self.moved_chunks.insert(key, is_there);
                 }
             }
         }
-        Ok(())
     }
 
     fn page(&self, query: &str, parameters: impl Params) -> Result<Vec<Row>> {

@@ -1,16 +1,20 @@
 //! Brings the index up to date with the tree, looking only where something may have changed.
 
-use std::collections::{HashSet, VecDeque};
+mod children;
+mod reading;
+
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{Access, FileType, OFlags, Timespec};
 use rustix::io::Errno;
 
+use self::children::Children;
+use self::reading::{Found, Outcome, Reading, Visit};
 use crate::error::{Context, Result};
-use crate::hashing::read_content;
 use crate::left_out::Why;
-use crate::marks::{self, Mark, Marks, Written};
+use crate::marks::{self, Mark, Marks};
 use crate::parallel::Pipeline;
 use crate::path::{self, MAX_PATH_BYTES};
 use crate::staging::HIDDEN_NAME;
@@ -87,47 +91,6 @@ fn marked_paths(txn: &Txn, marks: &Marks) -> Result<Vec<Marked>> {
 
 fn entries(paths: Vec<String>) -> impl Iterator<Item = Marked> {
     paths.into_iter().map(|path| (path.into_bytes(), false))
-}
-
-enum Found {
-    Version(Version),
-    Unread,
-    /// With what is known of its bytes.
-    ToRead(Option<(Content, Written)>),
-    LeftOut(Why),
-}
-
-/// A path that is being looked at.
-struct Visit {
-    path: Vec<u8>,
-    row: Option<Row>,
-}
-
-/// A file that any thread may read.
-struct Reading {
-    dir: Arc<Handle>,
-    visit: Visit,
-    inode: Inode,
-    earlier: Option<(Content, Written)>,
-}
-
-type Outcome = Result<(Found, Stat)>;
-
-impl Reading {
-    /// It may find another file there.
-    fn run(self) -> (Visit, Outcome) {
-        let name = self.visit.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        let read = || {
-            let (file, opened) = self.dir.open_file(name)?;
-            let earlier = self.earlier.as_ref().filter(|_| opened.inode == self.inode);
-            let earlier = earlier.map(|(content, written)| (content, written));
-            let stat = Stat { size: opened.size.min(MAX_FILE_BYTES), ..opened };
-            let content = read_content(&file, &stat, earlier, |_, _, _| Ok(()))?;
-            Ok((Found::Version(Version::File { mode: stat.mode, content }), stat))
-        };
-        let outcome = read();
-        (self.visit, outcome)
-    }
 }
 
 struct Scan<'a> {
@@ -252,8 +215,7 @@ impl Scan<'_> {
             });
             let Some((mut names, dir)) = self.reached(&path, listed)? else { continue };
             names.sort_unstable();
-            let mut rows =
-                Children { dir: &path, page: VecDeque::new(), last: Some(String::new()) };
+            let mut rows = Children::of(&path);
             for name in names {
                 while let Some(row) = rows.next_if(self.txn, |other| *other < *name)? {
                     self.note_gone(Some(row));
@@ -464,25 +426,5 @@ impl Scan<'_> {
             self.linked.insert(stat.inode, content.clone());
         }
         found(content)
-    }
-}
-
-/// The rows of one directory, by name, read a page at a time.
-struct Children<'a> {
-    dir: &'a str,
-    page: VecDeque<Row>,
-    /// The last name read, or `None` once there are no more pages.
-    last: Option<String>,
-}
-
-impl Children<'_> {
-    fn next_if(&mut self, txn: &Txn, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<Row>> {
-        if self.page.is_empty()
-            && let Some(after) = self.last.take()
-        {
-            self.page = txn.index.children(self.dir, &after)?.into();
-            self.last = self.page.back().map(|row| path::split(&row.path).1.to_owned());
-        }
-        Ok(self.page.pop_front_if(|row| wanted(path::split(&row.path).1.as_bytes())))
     }
 }
