@@ -18,15 +18,17 @@ mod replay;
 
 mod convert;
 mod notices;
-mod requests;
+mod readahead;
+mod serving;
 mod session;
+
+mod requests;
 
 mod effect;
 mod mount;
 
 mod announce;
 mod backend;
-mod readahead;
 mod refresh;
 
 pub use self::mount::Mount;

@@ -14,7 +14,7 @@ use super::duty::Duty;
 use super::effect::Effect;
 use super::filesystem::Filesystem;
 use super::notices::Notices;
-use super::requests::Requests;
+use super::serving::Requests;
 use super::session;
 use crate::backend::inotify::Watcher;
 use crate::vital::spawn_vital;

@@ -1,4 +1,4 @@
-//! Answers fuser's requests: which operation each is, and for how long the kernel may cache it.
+//! Answers fuser's requests, each by its operation.
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -15,57 +15,26 @@ use fuser::{
     ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request,
     SecurityContext, SetAttr, StatxAttr, StatxMask, TimeOrNow, Whence, WriteFlags, XattrFlags,
 };
-use ipc::Fd;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 use rustix::fs::{FileType as Kind, SeekFrom};
 use rustix::io::{Errno, Result};
 use store::tree::Handle;
 
-use super::arena::{Cell, NodeId};
+use super::arena::NodeId;
 use super::attributes::NewAttributes;
 use super::content::{Edit, read_cached};
 use super::convert::{MISSING, attributes, creation, to_errno, to_kind, to_timespec};
-use super::core_sharing::CoreSharing;
-use super::duty::Duty;
 use super::filesystem::{Creation, Filesystem};
 use super::nodes::{Access, Entry};
 use super::readahead;
-use crate::pool::Background;
+use super::serving::{BRIEFLY, Locked, Requests, lifetime};
 
-/// The kernel is told of every change, so what it has cached never has to expire.
-const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
-/// Unless inotify has no watches left for a volume.
-const BRIEFLY: Duration = Duration::from_secs(1);
 /// An id is never given to another file while the kernel knows it.
 const GENERATION: Generation = Generation(0);
 /// The command does not wait for a read this large: it is still busy with the one before.
 const READAHEAD_BYTES: usize = 128 << 10;
 
-pub struct Requests {
-    fs: Arc<Mutex<Filesystem>>,
-    core: Mutex<CoreSharing>,
-    duty: Duty,
-    background: Background,
-}
-
-type Locked<'a> = MutexGuard<'a, Filesystem>;
-
 thread_local!(static READ_BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-
-/// Waits when it is dropped, so drop it after the answer and the lock.
-struct Turn<'a> {
-    duty: &'a Duty,
-    shares_core: bool,
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.duty.rest();
-        if !self.shares_core {
-            self.duty.linger();
-        }
-    }
-}
 
 /// Sends the error, or hands the value to `$answer`.
 macro_rules! answer {
@@ -78,85 +47,6 @@ macro_rules! answer {
 }
 
 impl Requests {
-    pub fn new(fs: Arc<Mutex<Filesystem>>, duty: Duty, bursts: Option<Fd>) -> io::Result<Self> {
-        let core = Mutex::new(CoreSharing::new(bursts));
-        Ok(Self { fs, core, duty, background: Background::start()? })
-    }
-
-    fn enter(&self, request: &Request) -> (Turn<'_>, Locked<'_>) {
-        let shares_core = self.core.lock().note_request(request.pid());
-        let mut fs = self.fs.lock();
-        fs.requests += 1;
-        fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
-        (Turn { duty: &self.duty, shares_core }, fs)
-    }
-
-    /// For a request that changes no file: `answer` runs beside other requests.
-    fn beside_others<T>(
-        &self,
-        request: &Request,
-        look: impl FnOnce(&mut Locked<'_>, bool) -> T,
-        answer: impl FnOnce(T, &Duration),
-    ) {
-        let is_crowded = self.duty.note_reader(request.pid());
-        let (_turn, mut fs) = self.enter(request);
-        let (found, lifetime) = (look(&mut fs, is_crowded), lifetime(&fs));
-        drop(fs);
-        answer(found, &lifetime);
-    }
-
-    /// Has another thread answer. `work` lets go of the lock while it waits.
-    fn defer(
-        &self,
-        fs: &mut Filesystem,
-        request: &Request,
-        work: impl FnOnce(&mut Locked<'_>) + Send + 'static,
-    ) {
-        let (shared, request) = (self.fs.clone(), request.request_id().0);
-        fs.set_deferred(request, true);
-        self.background.run(move || {
-            let mut fs = shared.lock();
-            work(&mut fs);
-            fs.set_deferred(request, false);
-        });
-    }
-
-    /// Like `defer`, for work that needs only the open file. It takes no descriptor until it begins.
-    fn defer_on_file(
-        &self,
-        fs: &mut Filesystem,
-        request: &Request,
-        node: NodeId,
-        work: impl FnOnce(Result<Arc<Handle>>) + Send + 'static,
-    ) {
-        self.defer(fs, request, move |fs| {
-            let file = fs.nodes.handle(node, Access::Read);
-            MutexGuard::unlocked(fs, || work(file));
-        });
-    }
-
-    /// Makes the edit, on another thread if it is slow. `then` answers.
-    fn edit(
-        &self,
-        fs: &mut Locked<'_>,
-        (request, node): (&Request, NodeId),
-        edit: Edit<'_>,
-        clears_set_id: bool,
-        then: impl FnOnce(&mut Filesystem, Result<usize>) + Send + 'static,
-    ) {
-        let is_slow = fs.is_slow(node, &edit);
-        let run = move |fs: &mut Locked<'_>, edit: &Edit<'_>| {
-            let result = Filesystem::edit(fs, node, edit, clears_set_id, is_slow);
-            then(fs, result);
-        };
-        if is_slow {
-            let edit = edit.into_owned();
-            self.defer(fs, request, move |fs| run(fs, &edit));
-        } else {
-            run(fs, &edit);
-        }
-    }
-
     fn make(
         &self,
         request: &Request,
@@ -628,8 +518,8 @@ impl fuser::Filesystem for Requests {
         room: u32,
         reply: ReplyXattr,
     ) {
-        let (_turn, mut fs) = self.enter(request);
-        answer_xattr(fs.get_xattr(node, name.as_bytes()), room, reply);
+        let look = |fs: &mut Locked<'_>, _| fs.get_xattr(node, name.as_bytes());
+        self.beside_others(request, look, |value, _| answer_xattr(value, room, reply));
     }
 
     fn listxattr(&self, request: &Request, node: NodeId, room: u32, reply: ReplyXattr) {
@@ -703,14 +593,6 @@ fn list(fs: &mut Filesystem, id: NodeId, after: u64, reply: &mut ReplyDirectoryP
 
 fn answer_entry(fs: &Filesystem, entry: Result<Entry>, reply: ReplyEntry) {
     answer!(reply, entry, entry => reply.entry(&lifetime(fs), &attributes(&entry), GENERATION));
-}
-
-fn lifetime(fs: &Filesystem) -> Duration {
-    if fs.watcher.as_ref().is_some_and(|watcher| watcher.is_exhausted()) {
-        BRIEFLY
-    } else {
-        FOR_EVER
-    }
 }
 
 fn answer_xattr(value: Result<Vec<u8>>, room: u32, reply: ReplyXattr) {
