@@ -61,7 +61,7 @@ fn serve(mountd: Pid, reports: &Fd) -> anyhow::Result<()> {
         let allowed = sched_getaffinity(Some(mountd))?;
         ensure_ordinary(mountd)?;
         let core = core_of(command).filter(|&core| core < CpuSet::MAX_CPU && allowed.is_set(core));
-        if guest.as_ref().map(|guest| guest.core) != core {
+        if guest.as_ref().map(|guest| (guest.core, guest.thread)) != core.zip(Some(server)) {
             drop(guest.take());
             guest = core.map(|core| Guest::new(mountd, server, core, allowed)).transpose()?;
         }
