@@ -95,10 +95,10 @@ eachBackend((backend) => {
     const third = SOAK_SAMPLES / 3;
     for (const [i, name] of ["supervisor", ...Object.keys((await daemon.info()).workers)].entries()) {
       for (const [figure, allowance] of Object.entries({ memory: 4 * MIB, descriptors: 16 })) {
-        const [middle, last] = [third, 2 * third].map((from) =>
-          Math.min(...samples.slice(from, from + third).map((s) => s[i][figure])),
-        );
-        t.diagnostic(`${name} ${figure}: ${middle}, then ${last}`);
+        const lowest = (count) => (from) => Math.min(...samples.slice(from, from + count).map((s) => s[i][figure]));
+        const [middle, last] = [third, 2 * third].map(lowest(third));
+        const tenths = Array.from({ length: 10 }, (_, n) => (n * SOAK_SAMPLES) / 10).map(lowest(SOAK_SAMPLES / 10));
+        t.diagnostic(`${name} ${figure}, lowest in each tenth: ${tenths.join(" ")}`);
         assert(last <= middle + allowance, `${name}'s ${figure} went from ${middle} to ${last}`);
       }
     }
