@@ -27,7 +27,7 @@ use super::convert::{MISSING, attributes, creation, to_errno, to_kind, to_timesp
 use super::filesystem::{Creation, Filesystem};
 use super::nodes::{Access, Entry};
 use super::readahead;
-use super::serving::{BRIEFLY, Locked, Requests, lifetime};
+use super::serving::{BRIEFLY, Requests, lifetime};
 
 /// An id is never given to another file while the kernel knows it.
 const GENERATION: Generation = Generation(0);
@@ -111,29 +111,30 @@ impl fuser::Filesystem for Requests {
     }
 
     fn lookup(&self, request: &Request, parent: NodeId, name: &OsStr, reply: ReplyEntry) {
-        let name = name.as_bytes();
-        let look = |guard: &mut Locked<'_>, is_crowded| {
-            if is_crowded && let Ok(dir) = guard.nodes.handle(parent, Access::Path) {
-                // So that no other request has to wait with this one for the disk.
-                let _ = MutexGuard::unlocked(guard, || dir.stat_child(name));
-            }
-            let fs = &mut **guard;
-            let is_witness = fs.is_witness(request.pid());
-            match is_witness.then(|| fs.replay.lookup(&mut fs.nodes, parent, name)).flatten() {
-                Some(old) => old.ok_or(Errno::NOENT).map(|old| (Some(old), true)),
-                None => fs.lookup(parent, name).map(|found| (found, false)),
-            }
-        };
-        self.beside_others(request, look, |found, lifetime| {
-            answer!(reply, found, (found, is_replayed) => {
-                // Node 0 has the kernel remember that the name is missing.
-                let found = found.as_ref().map_or(MISSING, attributes);
-                match is_replayed {
-                    // It is not cached, so nobody else gets it.
-                    true => reply.entry_with_ttls(&BRIEFLY, &Duration::ZERO, &found, GENERATION),
-                    false => reply.entry(lifetime, &found, GENERATION),
-                }
+        let ((turn, mut guard), name) = (self.enter_to_look(request), name.as_bytes());
+        if turn.is_crowded
+            && let Ok(dir) = guard.nodes.handle(parent, Access::Path)
+        {
+            // So that no other request has to wait with this one for the disk.
+            let _ = MutexGuard::unlocked(&mut guard, || dir.stat_child(name));
+        }
+        let fs = &mut *guard;
+        if fs.is_witness(request.pid())
+            && let Some(old) = fs.replay.lookup(&mut fs.nodes, parent, name)
+        {
+            // Neither answer is cached, so nobody else gets it.
+            return answer!(reply, old.ok_or(Errno::NOENT), old => {
+                reply.entry_with_ttls(&BRIEFLY, &Duration::ZERO, &attributes(&old), GENERATION);
             });
+        }
+        let (found, lifetime) = (fs.lookup(parent, name), lifetime(fs));
+        answer!(reply, found, found => match found {
+            Some(entry) => reply.entry(&lifetime, &attributes(&entry), GENERATION),
+            None => {
+                drop(guard);
+                // Node 0 has the kernel remember that the name is missing.
+                reply.entry(&lifetime, &MISSING, GENERATION);
+            }
         });
     }
 
@@ -148,13 +149,8 @@ impl fuser::Filesystem for Requests {
     }
 
     fn getattr(&self, request: &Request, node: NodeId, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.beside_others(
-            request,
-            |fs, _| fs.stat(node),
-            |entry, lifetime| {
-                answer!(reply, entry, entry => reply.attr(lifetime, &attributes(&entry)));
-            },
-        );
+        let (_turn, mut fs) = self.enter_to_look(request);
+        answer!(reply, fs.stat(node), entry => reply.attr(&lifetime(&fs), &attributes(&entry)));
     }
 
     fn statx(
@@ -165,16 +161,11 @@ impl fuser::Filesystem for Requests {
         _: StatxMask,
         reply: ReplyStatx,
     ) {
-        self.beside_others(
-            request,
-            |fs, _| fs.stat(node),
-            |entry, lifetime| {
-                answer!(reply, entry.map(|entry| attributes(&entry)), attr => {
-                    let btime = Some(attr.crtime).filter(|&born| born != SystemTime::UNIX_EPOCH);
-                    reply.statx(lifetime, &StatxAttr { btime, ..attr.into() });
-                });
-            },
-        );
+        let (_turn, mut fs) = self.enter_to_look(request);
+        answer!(reply, fs.stat(node).map(|entry| attributes(&entry)), attr => {
+            let btime = Some(attr.crtime).filter(|&born| born != SystemTime::UNIX_EPOCH);
+            reply.statx(&lifetime(&fs), &StatxAttr { btime, ..attr.into() });
+        });
     }
 
     fn setattr(
@@ -357,20 +348,20 @@ impl fuser::Filesystem for Requests {
         if size >= READAHEAD_BYTES {
             self.core.lock().end_burst();
         }
-        let open = |fs: &mut Locked<'_>, _| fs.nodes.handle(node, Access::Read);
-        self.beside_others(request, open, |file, _| {
-            READ_BUFFER.with_borrow_mut(|buffer| {
-                buffer.resize(buffer.len().max(size), 0);
-                let cached = file.and_then(|file| read_cached(&file, &mut buffer[..size], offset));
-                answer!(reply, cached, cached => match cached {
-                    Some(read) => reply.data(&buffer[..read]),
-                    None => self.defer_on_file(&mut self.fs.lock(), request, node, move |file| {
-                        let mut bytes = vec![0; size];
-                        let read = file.and_then(|file| file.read_at(&mut bytes, offset));
-                        answer!(reply, read, read => reply.data(&bytes[..read]));
-                    }),
-                });
-            })
+        let (_turn, mut fs) = self.enter_to_look(request);
+        let file = fs.nodes.handle(node, Access::Read);
+        drop(fs);
+        READ_BUFFER.with_borrow_mut(|buffer| {
+            buffer.resize(buffer.len().max(size), 0);
+            let cached = file.and_then(|file| read_cached(&file, &mut buffer[..size], offset));
+            answer!(reply, cached, cached => match cached {
+                Some(read) => reply.data(&buffer[..read]),
+                None => self.defer_on_file(&mut self.fs.lock(), request, node, move |file| {
+                    let mut bytes = vec![0; size];
+                    let read = file.and_then(|file| file.read_at(&mut bytes, offset));
+                    answer!(reply, read, read => reply.data(&bytes[..read]));
+                }),
+            });
         });
     }
 
@@ -490,12 +481,8 @@ impl fuser::Filesystem for Requests {
         position: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
-        let look = |fs: &mut Locked<'_>, _| (list(fs, node, position, &mut reply), reply);
-        self.beside_others(
-            request,
-            look,
-            |(listed, reply), _| answer!(reply, listed, () => reply.ok()),
-        );
+        let (_turn, mut fs) = self.enter_to_look(request);
+        answer!(reply, list(&mut fs, node, position, &mut reply), () => reply.ok());
     }
 
     fn statfs(&self, request: &Request, _: NodeId, reply: ReplyStatfs) {
@@ -518,8 +505,8 @@ impl fuser::Filesystem for Requests {
         room: u32,
         reply: ReplyXattr,
     ) {
-        let look = |fs: &mut Locked<'_>, _| fs.get_xattr(node, name.as_bytes());
-        self.beside_others(request, look, |value, _| answer_xattr(value, room, reply));
+        let (_turn, mut fs) = self.enter_to_look(request);
+        answer_xattr(fs.get_xattr(node, name.as_bytes()), room, reply);
     }
 
     fn listxattr(&self, request: &Request, node: NodeId, room: u32, reply: ReplyXattr) {

@@ -36,6 +36,8 @@ pub type Locked<'a> = MutexGuard<'a, Filesystem>;
 pub struct Turn<'a> {
     duty: &'a Duty,
     shares_core: bool,
+    /// Other threads are serving too.
+    pub is_crowded: bool,
 }
 
 impl Drop for Turn<'_> {
@@ -52,32 +54,23 @@ impl Requests {
         Ok(Self { fs, core, duty, background: Background::start()? })
     }
 
-    /// For a request that is answered under the lock.
     pub fn enter(&self, request: &Request) -> (Turn<'_>, Locked<'_>) {
         self.duty.note_change();
-        self.begin_turn(request)
+        self.begin_turn(request, false)
     }
 
-    fn begin_turn(&self, request: &Request) -> (Turn<'_>, Locked<'_>) {
+    /// For a request that changes nothing. It may be answered without the lock, unless the answer
+    /// has attributes: the kernel would keep a directory's, though a later change had overtaken them.
+    pub fn enter_to_look(&self, request: &Request) -> (Turn<'_>, Locked<'_>) {
+        self.begin_turn(request, self.duty.note_reader(request.pid()))
+    }
+
+    fn begin_turn(&self, request: &Request, is_crowded: bool) -> (Turn<'_>, Locked<'_>) {
         let shares_core = self.core.lock().note_request(request.pid());
         let mut fs = self.fs.lock();
         fs.requests += 1;
         fs.nodes.arena.set(Cell::LatestRequest, request.request_id().0);
-        (Turn { duty: &self.duty, shares_core }, fs)
-    }
-
-    /// For a request that changes no file: `answer` runs beside other requests.
-    pub fn beside_others<T>(
-        &self,
-        request: &Request,
-        look: impl FnOnce(&mut Locked<'_>, bool) -> T,
-        answer: impl FnOnce(T, &Duration),
-    ) {
-        let is_crowded = self.duty.note_reader(request.pid());
-        let (_turn, mut fs) = self.begin_turn(request);
-        let (found, lifetime) = (look(&mut fs, is_crowded), lifetime(&fs));
-        drop(fs);
-        answer(found, &lifetime);
+        (Turn { duty: &self.duty, shares_core, is_crowded }, fs)
     }
 
     /// Has another thread answer. `work` lets go of the lock while it waits.
