@@ -7,7 +7,7 @@ const TABLES = {
   "What commands do with files": `create read-first unlink write-large read-large untar git-commit git-status grep
     parallel readers-small rg-first rg-again truncate-stall npm-install cargo-build`,
   "Commands and sync": `start exec step push-files push-large pull-files pull-large output job-cold job-warm`,
-  Tools: `cli-exec cp-up cp-tree-up cp-tree-down search-linux`,
+  Tools: `cli-exec cli-input cp-up cp-tree-up cp-tree-down search-linux`,
   Snapshots: `snapshot-first snapshot-edits snapshot-restore snapshot-job`,
   "Large workspaces": `index-first index-rename fetch-few fetch-many health-many rescan-many stall`,
   Memory: `idle-memory busy-memory job-memory snapshot-memory memory-many huge-memory`,

@@ -167,7 +167,7 @@ export default [
     rounds: 3,
     rows: {
       truncate: { title: "Truncate a file of 2 GiB" },
-      "truncate-stall": { title: "Another command's slowest write meanwhile" },
+      "truncate-stall": { title: "Slowest write while another command truncates 2 GiB" },
     },
     async measure(round) {
       const sandbox = await startSandbox(round);

@@ -79,11 +79,11 @@ export default [
     rows: {
       ...Object.fromEntries(
         Object.entries(TRANSFERS).flatMap(([name, { title, wall, cpu }]) => [
-          [name, { title: `Wall time: ${title}`, goal: { peer: wall } }],
+          [name, { title: title[0].toUpperCase() + title.slice(1), goal: { peer: wall } }],
           [`${name}-cpu`, { title: `Daemon CPU: ${title}`, goal: { peer: cpu } }],
         ]),
       ),
-      "busy-memory": { title: "Memory after those transfers", unit: "MiB", goal: { peer: 8 } },
+      "busy-memory": { title: "Memory after transfers of 64 MiB (PSS)", unit: "MiB", goal: { peer: 8 } },
     },
     async measure(round) {
       const sandbox = await startSandbox(round);

@@ -18,9 +18,9 @@ export default [
     rounds: 3,
     rows: {
       "index-first": { title: "Hash and index the Linux tree, first time" },
-      "rg-first": { title: "ripgrep it from a command, first time" },
+      "rg-first": { title: "ripgrep the Linux tree, first time" },
       "rg-again": { title: "ripgrep it again" },
-      "search-linux": { title: "Search it over HTTP (disk: ripgrep)", goal: { disk: 1.3, shim: 1.3 } },
+      "search-linux": { title: "Search the Linux tree over HTTP (disk: ripgrep)", goal: { disk: 1.3, shim: 1.3 } },
       "index-rename": { title: "Record a rename of it for sync" },
     },
     async measure(round) {

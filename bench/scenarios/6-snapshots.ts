@@ -43,7 +43,11 @@ export default [
       "snapshot-edits": { title: "Snapshot after ten edits", goal: { peer: 20 } },
       "snapshot-restore": { title: "Restore them", goal: { peer: 20 } },
       "snapshot-job": { title: "What being undoable adds to `true`", goal: { limit: 2 } },
-      "snapshot-memory": { title: "Peak memory of mountd meanwhile", unit: "MiB", goal: { limit: 64 } },
+      "snapshot-memory": {
+        title: "Peak memory of mountd in snapshots of the Linux tree (RSS)",
+        unit: "MiB",
+        goal: { limit: 64 },
+      },
     },
     async measure(round) {
       const [isGit, tree] = [round.column === "peer", quote(await linuxTree(round))];

@@ -42,7 +42,7 @@ export default [
       "health-few": { title: "Restart to healthy, empty tree" },
       "health-many": { title: "Restart to healthy, 500,000 files" },
       "rescan-many": { title: "From there until a fetch can begin" },
-      "memory-many": { title: "Memory then", unit: "MiB" },
+      "memory-many": { title: "Memory after a restart with 500,000 files (PSS)", unit: "MiB" },
     },
     async measure(round) {
       const sandbox = await startSandbox(round);
