@@ -15,6 +15,7 @@ use rmcp::model::{
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use tokio::io::BufReader;
 
 use self::tool::{Session, Tool};
 use crate::client::Target;
@@ -38,7 +39,9 @@ impl Mcp {
                 .collect(),
         };
         rpcd::block_on(async {
-            match server.serve((tokio::io::stdin(), tokio::io::stdout())).await {
+            // Each read waits for another thread, and a request may hold a whole file.
+            let stdin = BufReader::with_capacity(256 << 10, tokio::io::stdin());
+            match server.serve((stdin, tokio::io::stdout())).await {
                 Err(ServerInitializeError::ConnectionClosed(_)) => {}
                 service => drop(service?.waiting().await?),
             }
