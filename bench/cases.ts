@@ -56,7 +56,7 @@ const MAKE_INPUTS = `lines() { awk -v n=$1 'BEGIN { for (i = 1; i <= n; i++) pri
   lines $TEXT > text; lines $PAGE > page
   mkdir tree; lines $((FILES * 30)) | split -l 30 -a 6 -d - tree/; tar -C tree -cf tree.tar .`;
 const SECRET = "bench";
-const [MOST_SAMPLES, ENOUGH_MS] = [5, 250];
+const [MOST_SAMPLES, ENOUGH_MS] = [3, 250];
 
 /** Listens on the port that it writes to its second argument, and sends everyone its first. */
 const SERVER = `use IO::Socket::INET; $s = IO::Socket::INET->new(LocalAddr => "127.0.0.1", Listen => 9);

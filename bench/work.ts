@@ -5,6 +5,7 @@ import type { Work } from "./cases.ts";
 const LOGGED = 'complete "cat $IN/text"';
 const LINES_LOGGED = `complete "while read -r line; do echo \\$line; done < $IN/page"`;
 const CHANGE = "for file in tree/*; do echo more >> $file; done";
+const CHANGED = { given: "snap", before: CHANGE, after: "reset" };
 const ENDS_WITH_TEXT = 'has "line 0*$TEXT of"';
 const IS_RESTORED = "diff -r $IN/tree tree";
 
@@ -52,26 +53,20 @@ export const WORK = {
   find: { plain: "find . -name 000007", check: "has tree/000007" },
   searchTree: { plain: "rg -n 000000050 tree", check: "counts 1 tree/000001" },
   searchFile: { plain: "rg -n 000000050 text", check: "counts 1 '000000050 of'" },
-  snapshot: {
-    plain: "git add -A; git write-tree",
-    given: "snap",
-    before: CHANGE,
-    check: "has '[0-9]'",
-    after: "reset",
-  },
+  snapshot: { ...CHANGED, plain: "git add -A; git write-tree", check: "has '[0-9]'" },
   snapshots: { given: "for i in $(seq $JOBS); do computerd snapshot take; done; snap", check: "has base" },
   deleteSnapshot: {
     before: `${CHANGE}; snap; reset; computerd snapshot take`,
     check: "! computerd snapshot list | grep base",
   },
-  diffTree: { plain: "git diff", given: `snap; ${CHANGE}`, check: "has '^+more'", after: "reset" },
+  diffTree: { ...CHANGED, plain: "git diff", check: "has '^+more'" },
   diffFile: {
+    ...CHANGED,
     plain: "git diff",
-    given: "snap; sed -i '0~10s/plain/other/' page",
+    before: "sed '0~10s/plain/other/' $IN/page > page",
     check: "has '^+line 0*10 of a other'",
-    after: "reset",
   },
-  diffNames: { plain: "git diff --name-status", given: `snap; ${CHANGE}`, check: "has tree/000009", after: "reset" },
+  diffNames: { ...CHANGED, plain: "git diff --name-status", check: "has tree/000009" },
   restore: { plain: "git read-tree -u --reset $(cat $T/base)", given: "snap", before: CHANGE, check: IS_RESTORED },
   undo: { plain: "git read-tree -u --reset $(cat $T/base)", before: `undoable '${CHANGE}'`, check: IS_RESTORED },
 } satisfies Record<string, Work>;
