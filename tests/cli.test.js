@@ -294,7 +294,7 @@ describe("in tmux", needs("tmux", "nano"), () => {
     return { ...context, tmux, screen, shows, press, type: (line) => press(line, "Enter") };
   }
 
-  test("a shell: its size, Ctrl-C, a resize, detaching and coming back", async (t) => {
+  test("a shell: its size, Ctrl-C, a resize, detaching and coming back", needs("a clean Ctrl-C"), async (t) => {
     const { tmux, shows, press, type, local } = await startTerminal(t);
     await type("stty -g > before; computerd exec -it --id shell -e PS1='remote> ' sh");
     await shows(/^remote>/m);
@@ -348,7 +348,7 @@ describe("in tmux", needs("tmux", "nano"), () => {
     assert.equal(await daemon.sh("cat note.txt"), "first line\nsécond\n");
   });
 
-  test("Ctrl-C reaches a command that has no terminal, and cp draws its progress", async (t) => {
+  test("Ctrl-C reaches a command without a terminal, and cp shows progress", needs("a clean Ctrl-C"), async (t) => {
     const { cwd, shows, press, type } = await startTerminal(t);
     await type(`computerd exec sh -c 'trap "exit 7" INT; echo ready; sleep 600'; echo ended with $?`);
     await shows(/^ready$/m);

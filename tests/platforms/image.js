@@ -1,10 +1,11 @@
 // The container image of COMPUTERD_BIN, on a Debian 11 base, in each way that docs/deploy.md gives.
-// Needs podman and crun, which needs cgroup v2: `tests/platforms/run linux-6.1` has that.
+// Needs podman and crun, which needs cgroup v2. Without it, use `tests/platforms/run linux-6.1`.
 
 import assert from "node:assert/strict";
 import { copyFileSync } from "node:fs";
 import { test } from "node:test";
 import { connectMcp } from "../clients/mcp.js";
+import { freePort } from "../support/confinement.ts";
 import { BINARY, CHECKOUT, defer, needs, run, scratch, sh, startDaemon } from "../support/index.ts";
 import { mainJob } from "../support/main-job.js";
 
@@ -37,14 +38,18 @@ test("the image", needs("root", "fuse", "podman", "crun"), async (t) => {
       const settings =
         "-e RPC_CLIENT_SECRET -e PORT -e LISTEN_ADDR --ulimit=nofile=1024:4096 --ulimit=nproc=4096:4096 --no-healthcheck";
       const line = `${podman} run --name=sandbox --network=host --cgroups=disabled ${settings} ${options} computerd`;
-      const daemon = await startDaemon(t, { secret: "secret", command: line.split(/ +/) });
+      const daemon = await startDaemon(t, {
+        secret: "secret",
+        env: { PORT: `${await freePort()}` },
+        command: line.split(/ +/),
+      });
       daemon.mount = "/workspace";
       assert.partialDeepStrictEqual(await daemon.info(), { backend: { kind }, privsep });
       await mainJob(t, daemon, (pid) => sh(`${podman} exec sandbox kill -KILL ${pid}`));
       const mcp = await connectMcp(t, { options: {} }, {}, `${podman} exec -i sandbox computerd mcp`.split(" "));
       assert.match(await mcp.use("exec", { command: "git log --format=%s" }), /second\nfirst/);
       await mcp.client.close();
-      await sh(`${podman} exec -e PORT=${daemon.port} sandbox computerd health; ${podman} stop sandbox`);
+      await sh(`${podman} exec sandbox computerd health; ${podman} stop sandbox`);
       assert.equal((await daemon.exited).code, 143);
     });
   }

@@ -6,7 +6,14 @@ import { accessSync, constants } from "node:fs";
 export const isRoot = process.getuid?.() === 0;
 export const isGvisor = process.env.PLATFORM === "gvisor";
 /** What Linux always has, and gVisor lacks. */
-const OF_LINUX = ["hole punching", "inode limits", "inotify limits", "loop devices", "memory figures"];
+const OF_LINUX = [
+  "a clean Ctrl-C",
+  "hole punching",
+  "inode limits",
+  "inotify limits",
+  "loop devices",
+  "memory figures",
+];
 
 function has(need: string): boolean {
   if (OF_LINUX.includes(need)) return !isGvisor;
