@@ -1,4 +1,4 @@
-//! The TCP ports that the workspace user listens on, from the kernel's tables: see proc_net(5).
+//! The TCP ports that the workspace user listens on.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
@@ -7,9 +7,8 @@ use std::{fs, io};
 
 use ipc::Fd;
 use ipc::ports::{ListPorts, Listener, Unreachable};
+use ipc::sockets::{self, Socket};
 use nix::unistd::{Pid, geteuid};
-use procfs_core::net::{TcpNetEntries, TcpNetEntry, TcpState};
-use procfs_core::{ExplicitSystemInfo, FromReadSI, ProcError};
 
 use crate::registry::Registry;
 use crate::strays::Mark;
@@ -20,22 +19,21 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn list(registry: &Registry<'_>, wanted: &ListPorts) -> io::Result<Vec<Listener>> {
     let mut sockets = listening(wanted.only)?;
-    sockets
-        .retain(|socket| is_ours(socket) && !wanted.except.contains(&socket.local_address.port()));
+    sockets.retain(|socket| is_ours(socket) && !wanted.except.contains(&socket.local.port()));
     if sockets.is_empty() {
         return Ok(Vec::new());
     }
-    sockets.sort_by_key(|socket| (socket.local_address.port(), socket.local_address));
+    sockets.sort_by_key(|socket| (socket.local.port(), socket.local));
     // With `SO_REUSEPORT`, each worker of a server has a socket.
-    sockets.dedup_by_key(|socket| socket.local_address);
+    sockets.dedup_by_key(|socket| socket.local);
     let holders = identity::as_workspace_user(socket_holders);
     let headers = registry.all()?.flatten().map(|(record, _)| record.header);
     let jobs: HashMap<_, _> = headers.map(|header| (header.mark, header.id)).collect();
-    let describe = |socket: TcpNetEntry| {
+    let describe = |socket: Socket| {
         let pid = holders.get(&socket.inode).copied();
         let name = |pid| identity::as_workspace_user(|| descendants::stat(pid));
         Listener {
-            address: socket.local_address,
+            address: socket.local,
             pid: pid.map(|pid| pid.as_raw() as u32),
             name: pid.and_then(name).map(|stat| stat.comm),
             job: pid.and_then(Mark::of).and_then(|mark| jobs.get(&mark).cloned()),
@@ -64,7 +62,7 @@ pub fn connect(port: u16) -> Result<Fd, Unreachable> {
 /// Where `port` may be reached. Fails unless all that listens there is the workspace user's.
 fn loopback_addresses(port: u16) -> Result<Vec<IpAddr>, Unreachable> {
     let (v4, v6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
-    let reach = |socket: &TcpNetEntry| match socket.local_address.ip().to_canonical() {
+    let reach = |socket: &Socket| match socket.local.ip().to_canonical() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => vec![v4],
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => vec![v4, v6],
         address => Vec::from_iter(address.is_loopback().then_some(address)),
@@ -79,27 +77,13 @@ fn loopback_addresses(port: u16) -> Result<Vec<IpAddr>, Unreachable> {
     }
 }
 
-fn is_ours(socket: &TcpNetEntry) -> bool {
+fn is_ours(socket: &Socket) -> bool {
     socket.uid == geteuid().as_raw()
 }
 
-fn listening(port: Option<u16>) -> io::Result<Vec<TcpNetEntry>> {
-    let system = ExplicitSystemInfo {
-        is_little_endian: cfg!(target_endian = "little"),
-        boot_time_secs: 0,
-        ticks_per_second: 0,
-        page_size: 0,
-    };
-    let mut sockets =
-        TcpNetEntries::from_file("/proc/net/tcp", &system).map_err(io::Error::other)?.0;
-    match TcpNetEntries::from_file("/proc/net/tcp6", &system) {
-        // A kernel without IPv6.
-        Err(ProcError::NotFound(_)) => {}
-        table => sockets.extend(table.map_err(io::Error::other)?.0),
-    }
-    sockets.retain(|socket| {
-        socket.state == TcpState::Listen && port.is_none_or(|p| p == socket.local_address.port())
-    });
+fn listening(port: Option<u16>) -> io::Result<Vec<Socket>> {
+    let mut sockets = sockets::listening()?;
+    sockets.retain(|socket| port.is_none_or(|port| port == socket.local.port()));
     Ok(sockets)
 }
 

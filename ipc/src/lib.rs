@@ -20,6 +20,7 @@ pub mod ports;
 mod role;
 pub mod seccomp;
 pub mod snapshots;
+pub mod sockets;
 pub mod units;
 pub mod witness;
 pub mod worker;

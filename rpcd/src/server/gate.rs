@@ -11,7 +11,6 @@ use axum::response::{IntoResponse, Response};
 use ipc::config::RpcdConfig;
 use subtle::ConstantTimeEq;
 
-use super::owner;
 use crate::api::{self, Code, Problem};
 use crate::caller::Caller;
 use crate::http::{Cause, header, text, upgrade};
@@ -84,7 +83,7 @@ impl Gate {
             return Err("the request comes from a web page of another origin".to_owned());
         }
         let Some(trusted) = &config.trusted_uids else { return Ok(()) };
-        let look_up = || owner::of_socket(self.peer, self.local).map_err(|e| e.to_string());
+        let look_up = || ipc::sockets::owner(self.peer, self.local).map_err(|e| e.to_string());
         match self.owner.get_or_init(look_up) {
             Ok(uid) if trusted.contains(uid) => Ok(()),
             Ok(uid) => Err(format!("uid {uid} may not use this daemon")),

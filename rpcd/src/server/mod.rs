@@ -4,7 +4,6 @@ mod connect;
 mod gate;
 mod job_metrics;
 mod metrics;
-mod owner;
 mod record;
 mod reports;
 mod routes;
