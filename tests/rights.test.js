@@ -109,6 +109,16 @@ for (const backend of ["fuse", "shim"]) {
       }
     });
 
+    test("the state follows mountd's own ids", async (t) => {
+      const daemon = await start(t);
+      const { uid } = (await daemon.info()).workers.mountd;
+      const [host, state] = [await work(t, daemon), stateOf(daemon)];
+      await daemon.stop();
+      await sh(`find ${state} -uid ${uid} -exec chown -h 5001:5001 {} +; chgrp 5001 ${state}`);
+      await assertCarriesOn(await daemon.start({ PORT: String(daemon.port) }), host);
+      assert.equal(await ownersInState(daemon), `files of the tree ${USER}\nothers ${uid}\n`);
+    });
+
     test("the supervisor keeps only what restarting workers and stopping need", async (t) => {
       const forMount = backend === "fuse" ? ["sys_admin", "sys_nice"] : [];
       const allowed = mask("dac_override", "kill", "setgid", "setuid", "setpcap", ...forMount);

@@ -2,7 +2,7 @@
 //! of the tree belongs to the workspace user, and the rest to mountd's [own user](ipc::own_user).
 //!
 //! Whatever is in those directories may have been planted. So no symlink is followed, no mount is
-//! crossed, and a node changes hands only if it belongs to a user that mountd has been.
+//! crossed, and a node changes hands only if it belongs to a user or group that mountd has been.
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
@@ -21,17 +21,22 @@ const MARKER: &str = "mountd.owner";
 /// Where mountd stages a push, in a tree that is on another mount than its state.
 pub const STAGING_IN_TREE: &CStr = c".computerd-staging";
 
-/// `directory` is mountd's in the state. Does little unless the user has changed.
+/// `directory` is mountd's in the state. Does little unless a user has changed.
 pub fn state(directory: &Path, user: &User, own: &User) -> std::io::Result<()> {
     let marker = directory.with_file_name(MARKER);
     let marked = marker.symlink_metadata().ok().map(|found| found.uid());
     // Version 0.1 left no marker, and gave the directory to mountd's own uid.
-    let owner = Some(directory.metadata()?.uid()).filter(|&uid| uid != 0 || marked.is_none());
+    let found = directory.metadata()?;
+    let owner = Some(found.uid()).filter(|&uid| uid != 0 || marked.is_none());
     let earlier: Vec<_> = marked.into_iter().chain(owner).filter(|&uid| uid != user.uid).collect();
-    if !earlier.is_empty() {
+    // mountd's own ids change when its account is added, as by the package.
+    let was_closed = marked.is_some() && found.uid() == 0;
+    let group = Some(found.gid()).filter(|&gid| was_closed && gid != 0 && gid != own.gid);
+    let is_earlier = |node: &Stat| earlier.contains(&node.st_uid) || Some(node.st_gid) == group;
+    if !earlier.is_empty() || group.is_some() {
         let top = open(directory, OFlags::DIRECTORY)?;
         for name in names(&top)? {
-            tree(&top, &name, &earlier, |node| match name.to_bytes() {
+            tree(&top, &name, is_earlier, |node| match name.to_bytes() {
                 b"staging" => give(&node.fd, user),
                 b"recovery" if !node.kind().is_dir() => give(&node.fd, user),
                 _ => make_private(&node.fd, node.kind(), own),
@@ -63,12 +68,12 @@ pub fn lone_file(path: &Path, own: &User) -> Result<()> {
     if is_lone && !is_done { make_private(&file, FileType::RegularFile, own) } else { Ok(()) }
 }
 
-/// Hands over what belongs to any of `earlier` at and below `name`. A directory changes hands
+/// Hands over what `is_earlier` at and below `name`. A directory changes hands
 /// after its contents, so its owner shows whether a run was cut short.
 fn tree(
     parent: impl AsFd,
     name: &CStr,
-    earlier: &[u32],
+    is_earlier: impl Fn(&Stat) -> bool,
     hand_over: impl Fn(&Node) -> Result<()>,
 ) -> Result<()> {
     let mut open: Vec<_> = Node::open(parent, name)?.into_iter().collect();
@@ -76,7 +81,7 @@ fn tree(
         if let Some(name) = node.unvisited.pop() {
             let child = Node::open(&node.fd, &name)?;
             open.extend([node].into_iter().chain(child));
-        } else if earlier.contains(&node.stat.st_uid) {
+        } else if is_earlier(&node.stat) {
             hand_over(&node)?;
         }
     }
@@ -92,7 +97,7 @@ pub fn tree_of_its_owner(
 ) -> Result<()> {
     match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
         Ok(found) if is_earlier(found.st_uid) => {
-            tree(parent, name, &[found.st_uid], |node| give(&node.fd, user))
+            tree(parent, name, |node| node.st_uid == found.st_uid, |node| give(&node.fd, user))
         }
         _ => Ok(()),
     }
