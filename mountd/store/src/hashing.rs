@@ -1,13 +1,13 @@
 //! Cutting files into chunks and hashing them.
 
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ipc::workspace::{CHUNK_BYTES, Hash};
+use rustix::buffer::spare_capacity;
 use rustix::fs::SeekFrom;
-use rustix::io::Errno;
+use rustix::io::{Errno, pread};
 
 use crate::error::Result;
 use crate::marks::Written;
@@ -17,8 +17,6 @@ use crate::version::{CHUNK, Content, hash};
 /// The hash of a full chunk of zeros.
 pub static ZEROS: LazyLock<Hash> = LazyLock::new(|| hash(&vec![0; CHUNK_BYTES]));
 pub static HASHED_BYTES: AtomicU64 = AtomicU64::new(0);
-
-thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
 
 /// Reads and hashes a file up to the size in `stat`, and shows `seen` each chunk that it read.
 /// With `earlier`, chunks that have not been written since are not read again.
@@ -30,7 +28,7 @@ pub fn read_content(
 ) -> Result<Content> {
     let mut content = Content { size: stat.size, hashes: Vec::new() };
     let is_sparse = stat.blocks * 512 + CHUNK <= stat.size;
-    let mut room = BUFFER.take();
+    let mut buffer = Vec::with_capacity(stat.size.min(CHUNK) as usize);
     let mut seen_a_hole = false;
     for position in 0..stat.size.div_ceil(CHUNK) as usize {
         let span = content.span(position);
@@ -47,14 +45,13 @@ pub fn read_content(
             content.hashes.push(*ZEROS);
             continue;
         }
-        room.resize(room.len().max(length), 0);
-        let buffer = &mut room[..length];
-        let read = if is_hole {
-            buffer.fill(0);
-            length
-        } else {
-            file.read_at(buffer, span.start)?
-        };
+        buffer.clear();
+        buffer.resize(if is_hole { length } else { 0 }, 0);
+        while let filled = buffer.len()
+            && filled < length
+            && pread(file, spare_capacity(&mut buffer), span.start + filled as u64)? > 0
+        {}
+        let read = buffer.len().min(length);
         if read > 0 {
             HASHED_BYTES.fetch_add(read as u64, Ordering::Relaxed);
             let hash = hash(&buffer[..read]);
@@ -67,7 +64,6 @@ pub fn read_content(
             break;
         }
     }
-    BUFFER.set(room);
     Ok(content)
 }
 
