@@ -12,6 +12,9 @@ use rustix::io::{Errno, Result};
 
 const NODE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
+/// For a call about a descriptor itself. Without the second, gVisor follows one that is a symlink.
+pub const ITSELF: AtFlags = AtFlags::EMPTY_PATH.union(AtFlags::SYMLINK_NOFOLLOW);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mounts {
     Cross,
@@ -53,7 +56,7 @@ fn open_by_steps(
     }
     let admit = |dir: &File, name: &[u8], node: OwnedFd| {
         if mounts == Mounts::Refuse && name != b"." {
-            let found = fs::statx(&node, "", AtFlags::EMPTY_PATH, StatxFlags::TYPE)?;
+            let found = fs::statx(&node, "", ITSELF, StatxFlags::TYPE)?;
             if is_mount(dir, name, &found, fs::fstat(dir)?.st_dev)? {
                 return Err(Errno::XDEV);
             }

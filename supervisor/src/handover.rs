@@ -153,5 +153,5 @@ fn make_private(node: &OwnedFd, kind: FileType, own: &User) -> Result<()> {
 
 fn give(node: impl AsFd, user: &User) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-    fs::chownat(node, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH)
+    fs::chownat(node, "", Some(uid), Some(gid), beneath::ITSELF)
 }

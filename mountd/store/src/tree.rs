@@ -236,7 +236,7 @@ impl Handle {
 
     /// `name` is one segment.
     pub fn stat_child(&self, name: impl AsRef<[u8]>) -> Result<Stat> {
-        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        let flags = beneath::ITSELF | AtFlags::NO_AUTOMOUNT;
         let mask = fs::StatxFlags::BASIC_STATS | fs::StatxFlags::BTIME;
         let _unlifted = self.lifts.exclude();
         let raw = fs::statx(self, name.as_ref(), flags, mask)?;
@@ -296,12 +296,12 @@ impl Handle {
     }
 
     pub fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
-        fs::chownat(self, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)
+        fs::chownat(self, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), beneath::ITSELF)
     }
 
     pub fn set_times(&self, atime: Timespec, mtime: Timespec) -> Result<()> {
         let times = fs::Timestamps { last_access: atime, last_modification: mtime };
-        match fs::utimensat(self, "", &times, AtFlags::EMPTY_PATH) {
+        match fs::utimensat(self, "", &times, beneath::ITSELF) {
             // gVisor lacks the flag.
             Err(Errno::INVAL) => {
                 fs::utimensat(fs::CWD, self.magic_link(), &times, AtFlags::empty())
