@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { describe, test } from "node:test";
 import { Host } from "./support/host.ts";
-import { hasTmpfile, needs, startDaemon, until } from "./support/index.ts";
+import { hasTmpfile, isBeforeLinux, needs, startDaemon, until } from "./support/index.ts";
 import { PROBES } from "./support/probes.ts";
 import { DELETED, startWithRemote } from "./support/remote.ts";
 import { MIB, peakMemory } from "./support/usage.ts";
@@ -36,7 +36,11 @@ for (const { name, options, place } of SETTINGS) {
     });
 
     for (const [probe, source] of Object.entries(PROBES)) {
-      const skip = probe === "O_TMPFILE" && !hasTmpfile(options.backend) && "this kernel lacks it";
+      const lacks = {
+        O_TMPFILE: !hasTmpfile(options.backend),
+        "extended attributes": name.includes("tmpfs") && isBeforeLinux("6.6"),
+      };
+      const skip = lacks[probe] && "this kernel lacks it";
       await t.test(probe, { skip }, async () => {
         const runIn = (dir) => host.sh(`umask 022; mkdir "${dir}"; cd "${dir}"; ${source}`);
         const expected = await runIn(`$TMPDIR/${probe}`);

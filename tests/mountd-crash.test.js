@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { readdirSync, readFileSync } from "node:fs";
-import { availableParallelism, release } from "node:os";
+import { availableParallelism } from "node:os";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Host } from "./support/host.ts";
@@ -116,9 +116,7 @@ const startAll = async (daemon, sources) => {
   return started;
 };
 
-const canResend = release().localeCompare("6.9", "en", { numeric: true }) >= 0;
-
-describe("operations in flight", canResend ? needs("fuse") : { skip: "needs Linux 6.9" }, () => {
+describe("operations in flight", isBeforeLinux("6.9") ? { skip: "needs Linux 6.9" } : needs("fuse"), () => {
   test("several readers are served by several threads", async (t) => {
     if (availableParallelism() < 2) return t.skip("that needs two cores");
     const daemon = await startDaemon(t, { backend: "fuse" });

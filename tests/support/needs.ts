@@ -2,6 +2,7 @@
 
 import { spawnSync } from "node:child_process";
 import { accessSync, constants } from "node:fs";
+import { release } from "node:os";
 
 export const isRoot = process.getuid?.() === 0;
 export const isGvisor = process.env.PLATFORM === "gvisor";
@@ -28,6 +29,8 @@ function has(need: string): boolean {
     return false;
   }
 }
+
+export const isBeforeLinux = (version: string) => release().localeCompare(version, "en", { numeric: true }) < 0;
 
 export const hasTmpfile = (backend: string) =>
   !isGvisor && !(backend === "fuse" && process.env.PLATFORM === "linux-5.10");
