@@ -141,7 +141,16 @@ async function benchmark(): Promise<void> {
   const results: Result[] = [];
   await owned(async (owner) => {
     const fixture = fixturesIn(scratch(owner));
-    for (const scenario of scenarios) results.push(...(await runScenario(scenario, fixture)));
+    for (const scenario of scenarios) {
+      try {
+        results.push(...(await runScenario(scenario, fixture)));
+      } catch (error) {
+        // The other scenarios may have taken many minutes.
+        console.error(error);
+        notes.push(`The scenario ${scenario.name} failed.`);
+        process.exitCode = 1;
+      }
+    }
   });
   console.log(`\n${terminalTable(results, notes)}`);
   if (options.markdown) writePage(options.markdown, results, notes);

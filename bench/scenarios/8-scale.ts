@@ -18,6 +18,9 @@ const thousands = (first: number, last: number) =>
 async function fetchOneChange(sandbox: Sandbox): Promise<number> {
   const remote = await attach(sandbox.daemon);
   remote.cursor = { rev: await sandbox.settle(), path: null };
+  // A cursor that skips rows is taken for another host's, which is offered the file's directory once.
+  await sandbox.run("echo > d1/f1");
+  await remote.catchUp();
   const times = await repeat(41, async () => {
     const text = crypto.randomUUID();
     await sandbox.run(`printf ${text} > d1/f1`);
