@@ -9,7 +9,7 @@ const TABLES = {
   "Commands and sync": `start exec step push-files push-large pull-files pull-large output job-cold job-warm`,
   Tools: `cli-exec cli-input cp-up cp-tree-up cp-tree-down search-linux`,
   Snapshots: `snapshot-first snapshot-edits snapshot-restore snapshot-job`,
-  "Large workspaces": `index-first index-rename fetch-few fetch-many health-many rescan-many stall`,
+  "Large workspaces": `index-first index-rename fetch-few fetch-many health-many rescan-many`,
   Memory: `idle-memory busy-memory job-memory snapshot-memory memory-many huge-memory`,
 };
 
