@@ -6,7 +6,7 @@ import { availableParallelism } from "node:os";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Host } from "./support/host.ts";
-import { hasTmpfile, needs, startDaemon, until } from "./support/index.ts";
+import { hasTmpfile, isBeforeLinux, needs, startDaemon, until } from "./support/index.ts";
 import { Random } from "./support/random.ts";
 import { DELETED, DIR, startWithRemote } from "./support/remote.ts";
 import { exactlyOnce } from "./support/workload.js";
