@@ -55,12 +55,15 @@ test("a killed keeper takes only its own job, whose status is then unknown", asy
   const reader = (await shell.exec({ source: "echo $$; exec sleep 600" })).events.getReader();
   const pid = Number(Buffer.from((await reader.read()).value.value));
   await until("a spare", () => keepers(daemon).length === 2);
-  const killed = keepers(daemon);
-  for (const keeper of killed) process.kill(keeper.pid, "SIGKILL");
+  // The spare first: a reader resumes once, and that call would go to it.
+  const own = Number(procStat(pid)[1]);
+  const spare = keepers(daemon).find((keeper) => keeper.pid !== own);
+  process.kill(spare.pid, "SIGKILL");
+  await until("the spare to die", () => !isRunning(spare));
+  process.kill(own, "SIGKILL");
   const { seq, code } = (await reader.read()).value;
   assert.deepEqual([seq, code], [2, -1]);
-  // A spare that has yet to run would take the next call with it.
-  await until("the job and the keepers to die", () => !procStat(pid) && !killed.some(isRunning));
+  await until("the job to die", () => !procStat(pid));
   assert.equal((await exec("echo ok")).stdout, "ok\n");
 });
 
